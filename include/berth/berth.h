@@ -1,0 +1,11 @@
+/* berth/berth.h: all of Berth. */
+#ifndef BERTH_BERTH_H
+#define BERTH_BERTH_H
+#include <berth/base.h>
+#include <berth/device.h>
+#include <berth/inspect.h>
+#include <berth/manager.h>
+#include <berth/sim.h>
+#include <berth/stream.h>
+#include <berth/trace.h>
+#endif

@@ -1,0 +1,347 @@
+/* The CUDA device. It works in the card's primary context, which the runtime API uses too. Calls
+ * arrive on any thread, so each makes that context current and then puts the caller's back. */
+#include "device/cuda/driver.h"
+#include "device/device.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+/* What PyTorch's blocks have, and so what kernels have come to expect. */
+#define BLOCK_ALIGNMENT 512
+/* cuMemAlloc promises 256 only; it starts sizes like this one on a page. */
+#define SEGMENT_GRANULARITY (2 * BERTH_MIB)
+
+typedef struct card {
+    berth_cuda_driver cu;
+    CUdevice device;
+    CUcontext context;
+    CUmemAllocationProp properties;
+} card;
+
+/* A call that needs no context, or has it already. */
+#define CALL(gpu, name, ...) berth_cuda_status(&(gpu)->cu, (gpu)->cu.name(__VA_ARGS__), #name)
+
+/* The CUresult of `expression`, evaluated with the card's context current. */
+#define IN_CONTEXT(gpu, expression)                                                                \
+    __extension__({                                                                                \
+        CUresult outcome = (gpu)->cu.cuCtxPushCurrent((gpu)->context);                             \
+        if (outcome == BERTH_CU_SUCCESS) {                                                         \
+            CUcontext popped = NULL;                                                               \
+            outcome = (expression);                                                                \
+            (gpu)->cu.cuCtxPopCurrent(&popped);                                                    \
+        }                                                                                          \
+        outcome;                                                                                   \
+    })
+
+#define WORK(gpu, name, ...)                                                                       \
+    berth_cuda_status(&(gpu)->cu, IN_CONTEXT(gpu, (gpu)->cu.name(__VA_ARGS__)), #name)
+
+/* For the calls that a free or a teardown makes. Once the driver has shut down at exit, there is
+ * nothing left to give back or to wait for. */
+#define WIND_DOWN(gpu, name, ...)                                                                  \
+    berth_cuda_status(&(gpu)->cu, unless_exiting(IN_CONTEXT(gpu, (gpu)->cu.name(__VA_ARGS__))),    \
+                      #name)
+
+static CUresult unless_exiting(CUresult result)
+{
+    return result == BERTH_CU_ERROR_DEINITIALIZED ? BERTH_CU_SUCCESS : result;
+}
+
+static void cuda_close(void *context)
+{
+    card *gpu = context;
+    if (gpu->context != NULL) {
+        gpu->cu.cuDevicePrimaryCtxRelease(gpu->device);
+    }
+    free(gpu);
+}
+
+static berth_status cuda_segment_alloc(void *context, uint64_t bytes, void **address)
+{
+    card *gpu = context;
+    CUdeviceptr start = 0;
+    BERTH_TRY(WORK(gpu, cuMemAlloc, &start, bytes));
+    *address = berth_pointer(start);
+    return BERTH_OK;
+}
+
+static berth_status cuda_segment_free(void *context, void *address, uint64_t bytes)
+{
+    (void)bytes;
+    card *gpu = context;
+    return WIND_DOWN(gpu, cuMemFree, berth_address(address));
+}
+
+static berth_status cuda_reserve(void *context, uint64_t bytes, void **address)
+{
+    card *gpu = context;
+    CUdeviceptr start = 0;
+    BERTH_TRY(WORK(gpu, cuMemAddressReserve, &start, bytes, 0, 0, 0));
+    *address = berth_pointer(start);
+    return BERTH_OK;
+}
+
+static berth_status cuda_unreserve(void *context, void *address, uint64_t bytes)
+{
+    card *gpu = context;
+    return WIND_DOWN(gpu, cuMemAddressFree, berth_address(address), bytes);
+}
+
+static berth_status cuda_create(void *context, uint64_t bytes, uint64_t *handle)
+{
+    card *gpu = context;
+    CUmemGenericAllocationHandle made = 0;
+    BERTH_TRY(WORK(gpu, cuMemCreate, &made, bytes, &gpu->properties, 0));
+    *handle = made;
+    return BERTH_OK;
+}
+
+static berth_status cuda_release(void *context, uint64_t handle, uint64_t bytes)
+{
+    (void)bytes;
+    card *gpu = context;
+    return WIND_DOWN(gpu, cuMemRelease, handle);
+}
+
+/* Maps each handle, then opens them all with one call. `*call` names the call that failed. */
+static CUresult map_run(card *gpu, CUdeviceptr start, const berth_handle_run *run,
+                        const char **call)
+{
+    CUresult result = BERTH_CU_SUCCESS;
+    uint64_t mapped = 0;
+    *call = "cuMemMap";
+    for (size_t i = 0; i < run->count && result == BERTH_CU_SUCCESS; i++) {
+        result = gpu->cu.cuMemMap(start + mapped, run->handle_bytes, 0, run->handles[i], 0);
+        mapped += result == BERTH_CU_SUCCESS ? run->handle_bytes : 0;
+    }
+    if (result == BERTH_CU_SUCCESS) {
+        CUmemAccessDesc access = {gpu->properties.location,
+                                  BERTH_CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+        *call = "cuMemSetAccess";
+        result = gpu->cu.cuMemSetAccess(start, mapped, &access, 1);
+    }
+    if (result != BERTH_CU_SUCCESS && mapped != 0) {
+        gpu->cu.cuMemUnmap(start, mapped);
+    }
+    return result;
+}
+
+static berth_status cuda_map(void *context, void *address, const berth_handle_run *run)
+{
+    card *gpu = context;
+    const char *call = "cuCtxPushCurrent";
+    CUresult result = IN_CONTEXT(gpu, map_run(gpu, berth_address(address), run, &call));
+    return berth_cuda_status(&gpu->cu, result, call);
+}
+
+static berth_status cuda_unmap(void *context, void *address, const berth_handle_run *run)
+{
+    card *gpu = context;
+    return WIND_DOWN(gpu, cuMemUnmap, berth_address(address), berth_run_bytes(run));
+}
+
+/* A handle may be at two addresses for a moment, so the old mapping goes only once the new stands.
+ */
+static berth_status cuda_remap(void *context, void *from, void *to, const berth_handle_run *run)
+{
+    card *gpu = context;
+    BERTH_TRY(cuda_map(gpu, to, run));
+    berth_status status = cuda_unmap(gpu, from, run);
+    if (status != BERTH_OK) {
+        IN_CONTEXT(gpu, gpu->cu.cuMemUnmap(berth_address(to), berth_run_bytes(run)));
+    }
+    return status;
+}
+
+static berth_status cuda_stream_create(void *context, void **stream)
+{
+    card *gpu = context;
+    CUstream made = NULL;
+    BERTH_TRY(WORK(gpu, cuStreamCreate, &made, BERTH_CU_STREAM_NON_BLOCKING));
+    *stream = made;
+    return BERTH_OK;
+}
+
+static berth_status cuda_stream_destroy(void *context, void *stream)
+{
+    card *gpu = context;
+    return WIND_DOWN(gpu, cuStreamDestroy, stream);
+}
+
+static berth_status cuda_stream_wait(void *context, void *stream, void *fence)
+{
+    card *gpu = context;
+    return WORK(gpu, cuStreamWaitEvent, stream, fence, 0);
+}
+
+static berth_status cuda_fence_create(void *context, void **fence)
+{
+    card *gpu = context;
+    CUevent made = NULL;
+    BERTH_TRY(WORK(gpu, cuEventCreate, &made, BERTH_CU_EVENT_DISABLE_TIMING));
+    *fence = made;
+    return BERTH_OK;
+}
+
+static berth_status cuda_fence_destroy(void *context, void *fence)
+{
+    card *gpu = context;
+    return WIND_DOWN(gpu, cuEventDestroy, fence);
+}
+
+static berth_status cuda_fence_record(void *context, void *fence, void *stream)
+{
+    card *gpu = context;
+    return WIND_DOWN(gpu, cuEventRecord, fence, stream);
+}
+
+static berth_status cuda_fence_query(void *context, void *fence, bool *done)
+{
+    card *gpu = context;
+    CUresult result = unless_exiting(IN_CONTEXT(gpu, gpu->cu.cuEventQuery(fence)));
+    if (result != BERTH_CU_ERROR_NOT_READY) {
+        BERTH_TRY(berth_cuda_status(&gpu->cu, result, "cuEventQuery"));
+    }
+    *done = result == BERTH_CU_SUCCESS;
+    return BERTH_OK;
+}
+
+static berth_status cuda_fence_sync(void *context, void *fence)
+{
+    card *gpu = context;
+    return WIND_DOWN(gpu, cuEventSynchronize, fence);
+}
+
+static berth_status cuda_copy(void *context, void *stream, berth_copy_kind kind, void *to,
+                              const void *from, uint64_t bytes)
+{
+    card *gpu = context;
+    if (kind == BERTH_COPY_TO_DEVICE) {
+        return WORK(gpu, cuMemcpyHtoDAsync, berth_address(to), from, bytes, stream);
+    }
+    if (kind == BERTH_COPY_TO_HOST) {
+        return WORK(gpu, cuMemcpyDtoHAsync, to, berth_address(from), bytes, stream);
+    }
+    return WORK(gpu, cuMemcpyDtoDAsync, berth_address(to), berth_address(from), bytes, stream);
+}
+
+static berth_status cuda_fill(void *context, void *stream, void *address, uint8_t value,
+                              uint64_t bytes)
+{
+    card *gpu = context;
+    return WORK(gpu, cuMemsetD8Async, berth_address(address), value, bytes, stream);
+}
+
+static berth_status cuda_call(void *context, void *stream, berth_task_fn *task, void *user)
+{
+    card *gpu = context;
+    return WORK(gpu, cuLaunchHostFunc, stream, task, user);
+}
+
+static berth_status cuda_pinned_alloc(void *context, uint64_t bytes, void **memory)
+{
+    card *gpu = context;
+    void *made = NULL;
+    BERTH_TRY(WORK(gpu, cuMemHostAlloc, &made, bytes, BERTH_CU_MEMHOSTALLOC_PORTABLE));
+    *memory = made;
+    return BERTH_OK;
+}
+
+static berth_status cuda_pinned_free(void *context, void *memory, uint64_t bytes)
+{
+    (void)bytes;
+    card *gpu = context;
+    return WIND_DOWN(gpu, cuMemFreeHost, memory);
+}
+
+static const berth_device_table without_virtual_memory = {
+    .struct_size = sizeof(berth_device_table),
+    .capabilities = BERTH_DEVICE_STREAMS,
+    .granularity = SEGMENT_GRANULARITY,
+    .alignment = BLOCK_ALIGNMENT,
+    .close = cuda_close,
+    .segment_alloc = cuda_segment_alloc,
+    .segment_free = cuda_segment_free,
+    .stream_create = cuda_stream_create,
+    .stream_destroy = cuda_stream_destroy,
+    .stream_wait = cuda_stream_wait,
+    .fence_create = cuda_fence_create,
+    .fence_destroy = cuda_fence_destroy,
+    .fence_record = cuda_fence_record,
+    .fence_query = cuda_fence_query,
+    .fence_sync = cuda_fence_sync,
+    .copy = cuda_copy,
+    .fill = cuda_fill,
+    .call = cuda_call,
+    .pinned_alloc = cuda_pinned_alloc,
+    .pinned_free = cuda_pinned_free,
+};
+
+static berth_status add_virtual_memory(card *gpu, berth_device_table *table)
+{
+    int supported = 0;
+    if (gpu->cu.has_virtual_memory) {
+        BERTH_TRY(CALL(gpu, cuDeviceGetAttribute, &supported,
+                       BERTH_CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, gpu->device));
+    }
+    if (!supported) {
+        return BERTH_OK;
+    }
+    gpu->properties = (CUmemAllocationProp){
+        .type = BERTH_CU_MEM_ALLOCATION_TYPE_PINNED,
+        .location = {BERTH_CU_MEM_LOCATION_TYPE_DEVICE, gpu->device},
+    };
+    size_t granularity = 0;
+    BERTH_TRY(WORK(gpu, cuMemGetAllocationGranularity, &granularity, &gpu->properties,
+                   BERTH_CU_MEM_ALLOC_GRANULARITY_MINIMUM));
+    table->capabilities |= BERTH_DEVICE_VIRTUAL_MEMORY;
+    table->granularity = granularity;
+    table->reserve = cuda_reserve;
+    table->unreserve = cuda_unreserve;
+    table->create = cuda_create;
+    table->release = cuda_release;
+    table->map = cuda_map;
+    table->unmap = cuda_unmap;
+    table->remap = cuda_remap;
+    return BERTH_OK;
+}
+
+static berth_status open_card(card *gpu, int ordinal, berth_device **out)
+{
+    BERTH_TRY(berth_cuda_driver_load(&gpu->cu));
+    int count = 0;
+    BERTH_TRY(CALL(gpu, cuDeviceGetCount, &count));
+    if (ordinal >= count) {
+        return BERTH_FAIL(BERTH_ERR_NO_DEVICE, "there is no cuda:%d: the driver shows %d card%s",
+                          ordinal, count, count == 1 ? "" : "s");
+    }
+    char model[96] = "";
+    size_t total_bytes = 0;
+    CUcontext context = NULL;
+    BERTH_TRY(CALL(gpu, cuDeviceGet, &gpu->device, ordinal));
+    BERTH_TRY(CALL(gpu, cuDeviceGetName, model, sizeof(model) - 1, gpu->device));
+    BERTH_TRY(CALL(gpu, cuDeviceTotalMem, &total_bytes, gpu->device));
+    BERTH_TRY(CALL(gpu, cuDevicePrimaryCtxRetain, &context, gpu->device));
+    gpu->context = context;
+
+    char name[128];
+    snprintf(name, sizeof(name), "cuda:%d (%s)", ordinal, model);
+    berth_device_table table = without_virtual_memory;
+    table.name = name;
+    table.total_bytes = total_bytes;
+    BERTH_TRY(add_virtual_memory(gpu, &table));
+    return berth_device_create(&table, gpu, out);
+}
+
+berth_status berth_cuda_open(int ordinal, berth_device **out)
+{
+    card *gpu = calloc(1, sizeof(*gpu));
+    if (gpu == NULL) {
+        return BERTH_OUT_OF_HOST_MEMORY();
+    }
+    berth_status status = open_card(gpu, ordinal, out);
+    if (status != BERTH_OK) {
+        cuda_close(gpu);
+    }
+    return status;
+}

@@ -1,0 +1,116 @@
+/* The state of a sim device, shared by its parts. All of it is under one lock.
+ *
+ * Order is kept with vector clocks. Each stream numbers its operations, and a clock says, for each
+ * stream, how many of them are known to come before. An access is checked when it is queued, so a
+ * missing fence shows whatever the timing would have been. */
+#ifndef BERTH_DEVICE_SIM_MODEL_H
+#define BERTH_DEVICE_SIM_MODEL_H
+#include "base/map.h"
+#include "base/ranges.h"
+#include "device/device.h"
+
+#include <berth/sim.h>
+
+#include <pthread.h>
+
+typedef BERTH_ARRAY(uint64_t) berth_sim_clock;
+
+typedef struct berth_sim_stream {
+    uint32_t slot; /* its place in clocks */
+    bool open;
+    uint64_t end_ns;
+    berth_sim_clock clock;
+} berth_sim_stream;
+
+/* Physical memory: a handle, or a segment. */
+typedef struct berth_sim_memory {
+    berth_range range; /* where it is mapped; empty if it is not */
+    uint64_t bytes;
+    uint64_t handle; /* 0 for a segment */
+    uint8_t *data;   /* with real bytes */
+} berth_sim_memory;
+
+typedef struct berth_sim {
+    pthread_mutex_t lock;
+    berth_heap heap;
+    berth_sim_options options;
+    berth_sim_stats stats;
+    char first_hazard[BERTH_MESSAGE_BYTES / 2];
+    struct {
+        uint64_t skip, count;
+        berth_status status;
+    } injection;
+
+    uint64_t next_address, next_handle;
+    berth_ranges reservations, mappings, pinned;
+    berth_map handles; /* to berth_sim_memory */
+    berth_ranges shadow;
+
+    BERTH_ARRAY(berth_sim_stream *) streams; /* the first is the NULL stream */
+    berth_map fences;                        /* a set */
+    berth_sim_clock host_clock;
+    uint64_t engine_end_ns[BERTH_COPY_ON_DEVICE + 1];
+    struct berth_sim_effect *effects, **last_effect; /* queued, and not yet run */
+} berth_sim;
+
+static inline uint64_t berth_sim_clock_at(const berth_sim_clock *clock, uint32_t slot)
+{
+    return slot < clock->room ? clock->items[slot] : 0;
+}
+
+/* sim.c */
+
+/* Counts a hazard, and returns BERTH_ERR_DEVICE for the entries that fail with it. */
+berth_status berth_sim_hazard(berth_sim *sim, const char *format, ...) BERTH_PRINTF(2, 3);
+
+/* memory.c: the table's entries, called with the lock held, and access to real bytes. */
+
+berth_status berth_sim_segment_alloc(berth_sim *sim, uint64_t bytes, void **address);
+berth_status berth_sim_segment_free(berth_sim *sim, void *address, uint64_t bytes);
+berth_status berth_sim_reserve(berth_sim *sim, uint64_t bytes, void **address);
+berth_status berth_sim_unreserve(berth_sim *sim, void *address, uint64_t bytes);
+berth_status berth_sim_handle_create(berth_sim *sim, uint64_t bytes, uint64_t *handle);
+berth_status berth_sim_handle_release(berth_sim *sim, uint64_t handle, uint64_t bytes);
+berth_status berth_sim_map(berth_sim *sim, void *address, const berth_handle_run *run);
+berth_status berth_sim_unmap(berth_sim *sim, void *address, const berth_handle_run *run);
+berth_status berth_sim_remap(berth_sim *sim, void *from, void *to, const berth_handle_run *run);
+berth_status berth_sim_pinned_alloc(berth_sim *sim, uint64_t bytes, void **memory);
+berth_status berth_sim_pinned_free(berth_sim *sim, void *memory, uint64_t bytes);
+bool berth_sim_is_mapped(const berth_sim *sim, uint64_t address, uint64_t bytes);
+/* The real bytes at an address, or NULL. Lowers `*bytes` to what lies in one piece there. */
+uint8_t *berth_sim_data(const berth_sim *sim, uint64_t address, uint64_t *bytes);
+void berth_sim_memory_close(berth_sim *sim);
+
+/* shadow.c: who last wrote and read each byte, and which stamp it holds. */
+
+/* An access by the stream's latest operation. */
+berth_status berth_sim_shadow_access(berth_sim *sim, const berth_sim_stream *stream,
+                                     const berth_sim_access *access, bool writes);
+berth_status berth_sim_shadow_copy_stamps(berth_sim *sim, uint64_t to, uint64_t from,
+                                          uint64_t bytes);
+/* The memory leaves this range, for the address `to`, or for good if that is 0. */
+berth_status berth_sim_shadow_leave(berth_sim *sim, uint64_t from, uint64_t bytes, uint64_t to,
+                                    const char *call);
+void berth_sim_shadow_close(berth_sim *sim);
+
+/* streams.c: the table's entries, called with the lock held, and kernels. */
+
+berth_status berth_sim_stream_create(berth_sim *sim, void **stream);
+berth_status berth_sim_stream_destroy(berth_sim *sim, void *stream);
+berth_status berth_sim_stream_wait(berth_sim *sim, void *stream, void *fence);
+berth_status berth_sim_fence_create(berth_sim *sim, void **fence);
+berth_status berth_sim_fence_destroy(berth_sim *sim, void *fence);
+berth_status berth_sim_fence_record(berth_sim *sim, void *fence, void *stream);
+berth_status berth_sim_fence_query(berth_sim *sim, void *fence, bool *done);
+berth_status berth_sim_fence_sync(berth_sim *sim, void *fence);
+berth_status berth_sim_copy(berth_sim *sim, void *stream, berth_copy_kind kind, void *to,
+                            const void *from, uint64_t bytes);
+berth_status berth_sim_fill(berth_sim *sim, void *stream, void *address, uint8_t value,
+                            uint64_t bytes);
+berth_status berth_sim_call(berth_sim *sim, void *stream, berth_task_fn *task, void *user);
+berth_status berth_sim_kernel(berth_sim *sim, void *stream, uint64_t duration_ns,
+                              const berth_sim_access *accesses, size_t count);
+berth_status berth_sim_streams_open(berth_sim *sim);
+void berth_sim_streams_close(berth_sim *sim);
+
+#endif

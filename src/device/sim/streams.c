@@ -1,0 +1,363 @@
+/* The sim device's streams, fences and queued work, and their time. */
+#include "device/sim/model.h"
+
+#include <string.h>
+
+#define BUS_BYTES_PER_NS 50
+#define DEVICE_BYTES_PER_NS 1250
+
+typedef struct fence {
+    berth_sim_clock clock;
+    uint64_t end_ns;
+} fence;
+
+/* What an operation does that the host can see. It runs once the host has waited for it. */
+typedef struct berth_sim_effect {
+    struct berth_sim_effect *next;
+    uint64_t number;
+    uint32_t slot;
+    berth_copy_kind kind; /* 0 for a fill or a call */
+    uint64_t to, from, bytes;
+    uint8_t value;
+    berth_task_fn *task;
+    void *user;
+} effect;
+
+static berth_status join(berth_sim *sim, berth_sim_clock *clock, const berth_sim_clock *other)
+{
+    BERTH_TRY(BERTH_ARRAY_RESERVE(&sim->heap, clock, sim->streams.count));
+    for (uint32_t slot = 0; slot < sim->streams.count; slot++) {
+        clock->items[slot] = berth_max(clock->items[slot], berth_sim_clock_at(other, slot));
+    }
+    return BERTH_OK;
+}
+
+static bool host_has_seen(const berth_sim *sim, const berth_sim_clock *clock)
+{
+    for (uint32_t slot = 0; slot < sim->streams.count; slot++) {
+        if (berth_sim_clock_at(clock, slot) > berth_sim_clock_at(&sim->host_clock, slot)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static void move_bytes(const berth_sim *sim, const effect *work)
+{
+    for (uint64_t done = 0, piece = 0; done < work->bytes; done += piece) {
+        piece = work->bytes - done;
+        uint8_t *to = work->kind == BERTH_COPY_TO_HOST
+                          ? berth_pointer(work->to + done)
+                          : berth_sim_data(sim, work->to + done, &piece);
+        if (to != NULL && work->kind == 0) {
+            memset(to, work->value, piece);
+            continue;
+        }
+        const uint8_t *from = work->kind == BERTH_COPY_TO_DEVICE
+                                  ? berth_pointer(work->from + done)
+                                  : berth_sim_data(sim, work->from + done, &piece);
+        if (to == NULL || from == NULL) {
+            return; /* unmapped, which has been counted as a hazard */
+        }
+        memcpy(to, from, piece);
+    }
+}
+
+/* The order of queueing is a legal order of running. */
+static void run_effects_seen_by_host(berth_sim *sim)
+{
+    effect **link = &sim->effects;
+    while (*link != NULL) {
+        effect *work = *link;
+        if (work->number > berth_sim_clock_at(&sim->host_clock, work->slot)) {
+            link = &work->next;
+            continue;
+        }
+        if (work->task != NULL) {
+            work->task(work->user);
+        } else {
+            move_bytes(sim, work);
+        }
+        *link = work->next;
+        berth_heap_free(&sim->heap, work, sizeof(*work));
+    }
+    sim->last_effect = link;
+}
+
+static berth_status add_effect(berth_sim *sim, const berth_sim_stream *stream, effect work)
+{
+    if (work.task == NULL && (sim->options.flags & BERTH_SIM_REAL_BYTES) == 0) {
+        return BERTH_OK;
+    }
+    effect *queued = berth_heap_alloc(&sim->heap, sizeof(*queued));
+    if (queued == NULL) {
+        return BERTH_OUT_OF_HOST_MEMORY();
+    }
+    *queued = work;
+    queued->slot = stream->slot;
+    queued->number = berth_sim_clock_at(&stream->clock, stream->slot);
+    *sim->last_effect = queued;
+    sim->last_effect = &queued->next;
+    return BERTH_OK;
+}
+
+/* A stream's native handle is its slot, which makes the first one the NULL stream. */
+static berth_status find_stream(berth_sim *sim, void *native, berth_sim_stream **stream)
+{
+    uint64_t slot = berth_address(native);
+    if (slot >= sim->streams.count || !sim->streams.items[slot]->open) {
+        berth_sim_hazard(sim, "use of stream %" PRIu64 ", which does not exist", slot);
+        return BERTH_ERR_DEVICE;
+    }
+    *stream = sim->streams.items[slot];
+    return BERTH_OK;
+}
+
+static berth_status find_fence(berth_sim *sim, void *native, fence **found)
+{
+    if (native == NULL || berth_map_find(&sim->fences, berth_address(native)) == NULL) {
+        berth_sim_hazard(sim, "use of fence %p, which does not exist", native);
+        return BERTH_ERR_DEVICE;
+    }
+    *found = native;
+    return BERTH_OK;
+}
+
+berth_status berth_sim_stream_create(berth_sim *sim, void **stream)
+{
+    /* A slot is taken again only when nothing of its last stream can still be running. */
+    size_t slot = 0;
+    while (slot < sim->streams.count && (sim->streams.items[slot]->open ||
+                                         !host_has_seen(sim, &sim->streams.items[slot]->clock))) {
+        slot++;
+    }
+    if (slot == sim->streams.count) {
+        BERTH_TRY(BERTH_ARRAY_RESERVE(&sim->heap, &sim->streams, slot + 1));
+        berth_sim_stream *made = berth_heap_alloc(&sim->heap, sizeof(*made));
+        if (made == NULL) {
+            return BERTH_OUT_OF_HOST_MEMORY();
+        }
+        made->slot = (uint32_t)slot;
+        sim->streams.items[sim->streams.count++] = made;
+    }
+    sim->streams.items[slot]->open = true;
+    sim->stats.objects += slot != 0;
+    *stream = berth_pointer(slot);
+    return BERTH_OK;
+}
+
+berth_status berth_sim_stream_destroy(berth_sim *sim, void *stream)
+{
+    berth_sim_stream *found = NULL;
+    BERTH_TRY(find_stream(sim, stream, &found));
+    if (found->slot == 0) {
+        return berth_sim_hazard(sim, "destroy of the NULL stream");
+    }
+    found->open = false;
+    sim->stats.objects--;
+    return BERTH_OK;
+}
+
+berth_status berth_sim_stream_wait(berth_sim *sim, void *stream, void *native_fence)
+{
+    berth_sim_stream *waiter = NULL;
+    fence *awaited = NULL;
+    BERTH_TRY(find_stream(sim, stream, &waiter));
+    BERTH_TRY(find_fence(sim, native_fence, &awaited));
+    BERTH_TRY(join(sim, &waiter->clock, &awaited->clock));
+    waiter->end_ns = berth_max(waiter->end_ns, awaited->end_ns);
+    return BERTH_OK;
+}
+
+berth_status berth_sim_fence_create(berth_sim *sim, void **native)
+{
+    BERTH_TRY(berth_map_reserve(&sim->fences, &sim->heap, sim->fences.count + 1));
+    fence *made = berth_heap_alloc(&sim->heap, sizeof(*made));
+    if (made == NULL) {
+        return BERTH_OUT_OF_HOST_MEMORY();
+    }
+    berth_map_put(&sim->fences, berth_address(made), 0);
+    sim->stats.objects++;
+    *native = made;
+    return BERTH_OK;
+}
+
+static void free_fence(berth_sim *sim, fence *gone)
+{
+    BERTH_ARRAY_FREE(&sim->heap, &gone->clock);
+    berth_heap_free(&sim->heap, gone, sizeof(*gone));
+}
+
+berth_status berth_sim_fence_destroy(berth_sim *sim, void *native)
+{
+    fence *found = NULL;
+    BERTH_TRY(find_fence(sim, native, &found));
+    berth_map_remove(&sim->fences, berth_address(found));
+    free_fence(sim, found);
+    sim->stats.objects--;
+    return BERTH_OK;
+}
+
+berth_status berth_sim_fence_record(berth_sim *sim, void *native, void *stream)
+{
+    berth_sim_stream *source = NULL;
+    fence *mark = NULL;
+    BERTH_TRY(find_stream(sim, stream, &source));
+    BERTH_TRY(find_fence(sim, native, &mark));
+    BERTH_TRY(BERTH_ARRAY_RESERVE(&sim->heap, &mark->clock, sim->streams.count));
+    memset(mark->clock.items, 0, mark->clock.room * sizeof(uint64_t));
+    mark->end_ns = source->end_ns;
+    return join(sim, &mark->clock, &source->clock);
+}
+
+berth_status berth_sim_fence_sync(berth_sim *sim, void *native)
+{
+    fence *awaited = NULL;
+    BERTH_TRY(find_fence(sim, native, &awaited));
+    BERTH_TRY(join(sim, &sim->host_clock, &awaited->clock));
+    sim->stats.host_ns = berth_max(sim->stats.host_ns, awaited->end_ns);
+    run_effects_seen_by_host(sim);
+    return BERTH_OK;
+}
+
+/* Work that takes no time is still pending until the host's clock has moved past it. */
+berth_status berth_sim_fence_query(berth_sim *sim, void *native, bool *done)
+{
+    fence *asked = NULL;
+    BERTH_TRY(find_fence(sim, native, &asked));
+    *done = asked->end_ns < sim->stats.host_ns || host_has_seen(sim, &asked->clock);
+    return *done ? berth_sim_fence_sync(sim, native) : BERTH_OK;
+}
+
+/* Starts the stream's next operation, which also occupies `engine_end_ns` if that is not NULL. */
+static berth_status begin(berth_sim *sim, void *native, uint64_t ns, uint64_t *engine_end_ns,
+                          berth_sim_stream **out)
+{
+    BERTH_TRY(find_stream(sim, native, out));
+    berth_sim_stream *stream = *out;
+    BERTH_TRY(join(sim, &stream->clock, &sim->host_clock));
+    stream->clock.items[stream->slot]++;
+    uint64_t start_ns = berth_max(stream->end_ns, sim->stats.host_ns);
+    if (engine_end_ns != NULL) {
+        start_ns = berth_max(start_ns, *engine_end_ns);
+        *engine_end_ns = berth_add_saturating(start_ns, ns);
+    }
+    stream->end_ns = berth_add_saturating(start_ns, ns);
+    return BERTH_OK;
+}
+
+/* Of host memory, only the device's own pinned ranges are watched. */
+static bool is_watched(berth_sim *sim, const berth_sim_stream *stream, const void *address,
+                       uint64_t bytes, bool on_device)
+{
+    uint64_t start = berth_address(address);
+    if (!on_device) {
+        return berth_ranges_holding(&sim->pinned, start, start + bytes) != NULL;
+    }
+    if (!berth_sim_is_mapped(sim, start, bytes)) {
+        berth_sim_hazard(sim, "access to unmapped memory: %" PRIu64 " bytes at %p on stream %u",
+                         bytes, address, stream->slot);
+        return false;
+    }
+    return true;
+}
+
+static uint64_t transfer_ns(uint64_t bytes, uint64_t bytes_per_ns)
+{
+    return bytes / bytes_per_ns + (bytes % bytes_per_ns != 0);
+}
+
+berth_status berth_sim_copy(berth_sim *sim, void *native, berth_copy_kind kind, void *to,
+                            const void *from, uint64_t bytes)
+{
+    effect work = {
+        .kind = kind, .to = berth_address(to), .from = berth_address(from), .bytes = bytes};
+    if (kind < BERTH_COPY_TO_DEVICE || kind > BERTH_COPY_ON_DEVICE) {
+        return berth_sim_hazard(sim, "a copy of unknown kind %d", (int)kind);
+    }
+    if (berth_overlap(work.to, work.from, bytes)) {
+        return berth_sim_hazard(sim, "a copy of %" PRIu64 " bytes from %p to %p overlaps itself",
+                                bytes, from, to);
+    }
+    bool on_bus = kind != BERTH_COPY_ON_DEVICE;
+    berth_sim_stream *stream = NULL;
+    BERTH_TRY(begin(sim, native, transfer_ns(bytes, on_bus ? BUS_BYTES_PER_NS : DEVICE_BYTES_PER_NS),
+                    on_bus ? &sim->engine_end_ns[kind] : NULL, &stream));
+
+    bool source_watched = is_watched(sim, stream, from, bytes, kind != BERTH_COPY_TO_DEVICE);
+    if (source_watched) {
+        berth_sim_access read = {.address = berth_pointer(work.from), .bytes = bytes};
+        BERTH_TRY(berth_sim_shadow_access(sim, stream, &read, false));
+    }
+    if (is_watched(sim, stream, to, bytes, kind != BERTH_COPY_TO_HOST)) {
+        berth_sim_access write = {.address = to, .bytes = bytes};
+        BERTH_TRY(berth_sim_shadow_access(sim, stream, &write, true));
+        if (source_watched) {
+            BERTH_TRY(berth_sim_shadow_copy_stamps(sim, work.to, work.from, bytes));
+        }
+    }
+    return add_effect(sim, stream, work);
+}
+
+berth_status berth_sim_fill(berth_sim *sim, void *native, void *address, uint8_t value,
+                            uint64_t bytes)
+{
+    berth_sim_stream *stream = NULL;
+    BERTH_TRY(begin(sim, native, transfer_ns(bytes, DEVICE_BYTES_PER_NS), NULL, &stream));
+    if (is_watched(sim, stream, address, bytes, true)) {
+        berth_sim_access write = {.address = address, .bytes = bytes};
+        BERTH_TRY(berth_sim_shadow_access(sim, stream, &write, true));
+    }
+    return add_effect(sim, stream,
+                      (effect){.to = berth_address(address), .bytes = bytes, .value = value});
+}
+
+berth_status berth_sim_call(berth_sim *sim, void *native, berth_task_fn *task, void *user)
+{
+    berth_sim_stream *stream = NULL;
+    BERTH_TRY(begin(sim, native, 0, NULL, &stream));
+    return add_effect(sim, stream, (effect){.task = task, .user = user});
+}
+
+berth_status berth_sim_kernel(berth_sim *sim, void *native, uint64_t duration_ns,
+                              const berth_sim_access *accesses, size_t count)
+{
+    berth_sim_stream *stream = NULL;
+    BERTH_TRY(begin(sim, native, duration_ns, NULL, &stream));
+    sim->stats.kernel_end_ns = berth_max(sim->stats.kernel_end_ns, stream->end_ns);
+    for (size_t i = 0; i < count; i++) {
+        const berth_sim_access *access = &accesses[i];
+        if (is_watched(sim, stream, access->address, access->bytes, true)) {
+            BERTH_TRY(berth_sim_shadow_access(sim, stream, access, access->stamp != 0));
+        }
+    }
+    return BERTH_OK;
+}
+
+berth_status berth_sim_streams_open(berth_sim *sim)
+{
+    void *null_stream = NULL;
+    sim->last_effect = &sim->effects;
+    return berth_sim_stream_create(sim, &null_stream);
+}
+
+void berth_sim_streams_close(berth_sim *sim)
+{
+    while (sim->effects != NULL) {
+        effect *never_run = sim->effects;
+        sim->effects = never_run->next;
+        berth_heap_free(&sim->heap, never_run, sizeof(*never_run));
+    }
+    for (size_t i = 0; i < sim->fences.room; i++) {
+        if (sim->fences.entries[i].key != 0) {
+            free_fence(sim, berth_pointer(sim->fences.entries[i].key));
+        }
+    }
+    berth_map_free(&sim->fences, &sim->heap);
+    for (size_t i = 0; i < sim->streams.count; i++) {
+        BERTH_ARRAY_FREE(&sim->heap, &sim->streams.items[i]->clock);
+        berth_heap_free(&sim->heap, sim->streams.items[i], sizeof(berth_sim_stream));
+    }
+    BERTH_ARRAY_FREE(&sim->heap, &sim->streams);
+    BERTH_ARRAY_FREE(&sim->heap, &sim->host_clock);
+}
