@@ -12,6 +12,7 @@ typedef struct berth_stats {
     uint64_t peak_held_bytes;
     uint64_t capacity_bytes; /* 0 if there is none */
     uint64_t live_blocks;
+    uint64_t tags;
     uint64_t metadata_bytes; /* host memory in the manager's own records */
 
     /* Totals since the manager was made. */
@@ -41,8 +42,7 @@ typedef struct berth_tag_stats {
     uint64_t live_blocks;
 } berth_tag_stats;
 
-/* Tags are numbered from 1, with no gaps. */
-BERTH_API uint32_t berth_tag_count(berth_manager *manager);
+/* Tags are numbered from 1 to berth_stats.tags. */
 BERTH_API berth_status berth_tag_get_stats(berth_manager *manager, berth_tag tag,
                                            berth_tag_stats *stats);
 

@@ -98,7 +98,7 @@ BERTH_API berth_status berth_alloc_contiguous(berth_manager *manager, const uint
                                               size_t count, const berth_alloc_options *options,
                                               void **out);
 
-/* The tag with this name, made on first use. A manager has up to 65,535 tags. */
+/* The tag with this name, made on first use; "" is no tag. A manager has up to 65,535 tags. */
 BERTH_API berth_status berth_tag_get(berth_manager *manager, const char *name, berth_tag *out);
 
 /* Marks the end of a step. Once a burst has left the window of recent steps, this call waits for

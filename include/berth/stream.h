@@ -6,7 +6,7 @@
 BERTH_BEGIN_DECLS
 
 /* The most streams that a manager has at one time. */
-#define BERTH_MAX_STREAMS 510
+#define BERTH_MAX_STREAMS 511
 
 /* Bits of berth_stream_wrap()'s flags. */
 enum {

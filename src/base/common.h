@@ -63,6 +63,12 @@ static inline uint64_t berth_max(uint64_t a, uint64_t b)
     return a > b ? a : b;
 }
 
+/* As qsort() wants it. */
+static inline int berth_compare(uint64_t a, uint64_t b)
+{
+    return (a > b) - (a < b);
+}
+
 /* a - b, or 0 if that would be negative. */
 static inline uint64_t berth_excess(uint64_t a, uint64_t b)
 {

@@ -15,6 +15,7 @@ typedef struct card {
     berth_cuda_driver cu;
     CUdevice device;
     CUcontext context;
+    size_t total_bytes;
     CUmemAllocationProp properties;
 } card;
 
@@ -59,6 +60,9 @@ static void cuda_close(void *context)
 static berth_status cuda_segment_alloc(void *context, uint64_t bytes, void **address)
 {
     card *gpu = context;
+    if (bytes > gpu->total_bytes) {
+        return BERTH_FAIL(BERTH_ERR_NO_MEMORY, "the card has only %s", BERTH_SIZE(gpu->total_bytes));
+    }
     CUdeviceptr start = 0;
     BERTH_TRY(WORK(gpu, cuMemAlloc, &start, bytes));
     *address = berth_pointer(start);
@@ -316,11 +320,10 @@ static berth_status open_card(card *gpu, int ordinal, berth_device **out)
                           ordinal, count, count == 1 ? "" : "s");
     }
     char model[96] = "";
-    size_t total_bytes = 0;
     CUcontext context = NULL;
     BERTH_TRY(CALL(gpu, cuDeviceGet, &gpu->device, ordinal));
     BERTH_TRY(CALL(gpu, cuDeviceGetName, model, sizeof(model) - 1, gpu->device));
-    BERTH_TRY(CALL(gpu, cuDeviceTotalMem, &total_bytes, gpu->device));
+    BERTH_TRY(CALL(gpu, cuDeviceTotalMem, &gpu->total_bytes, gpu->device));
     BERTH_TRY(CALL(gpu, cuDevicePrimaryCtxRetain, &context, gpu->device));
     gpu->context = context;
 
@@ -328,7 +331,7 @@ static berth_status open_card(card *gpu, int ordinal, berth_device **out)
     snprintf(name, sizeof(name), "cuda:%d (%s)", ordinal, model);
     berth_device_table table = without_virtual_memory;
     table.name = name;
-    table.total_bytes = total_bytes;
+    table.total_bytes = gpu->total_bytes;
     BERTH_TRY(add_virtual_memory(gpu, &table));
     return berth_device_create(&table, gpu, out);
 }

@@ -1,0 +1,103 @@
+/* Freeing blocks, and noting the streams that use them. */
+#include "manager/manager.h"
+#include "pool/fast.h"
+
+berth_status berth_manager_free_block(berth_manager *manager, uint64_t address)
+{
+    berth_pool *pool = &manager->pool;
+    berth_span *block = NULL;
+    BERTH_TRY(berth_blocks_find(pool, address, &block));
+    if (berth_span_is(block) != BERTH_SPAN_PLAIN) {
+        berth_users users = berth_blocks_users(block);
+        BERTH_EACH_USER(id, &users) {
+            if (pool->streams[id]->may_vanish) {
+                BERTH_TRY(berth_order_fence(pool->streams[id]));
+                BERTH_TRY(berth_blocks_find(pool, address, &block));
+            }
+        }
+        BERTH_TRY(berth_blocks_prepare_free(pool, block));
+    }
+    berth_tags_count_free(manager, block);
+    berth_events_send_block(manager, BERTH_EVENT_FREE, block, berth_span_stream(pool, block), 0);
+    berth_blocks_free(pool, block);
+    return BERTH_OK;
+}
+
+static berth_status note_use(berth_manager *manager, uint64_t address, berth_stream *stream)
+{
+    berth_span *block = NULL;
+    BERTH_TRY(berth_manager_resolve(manager, &stream));
+    BERTH_TRY(berth_blocks_find(&manager->pool, address, &block));
+    BERTH_TRY(berth_blocks_add_user(&manager->pool, block, stream));
+    if (stream->id != 0 && stream->id != berth_span_stream_id(block)) {
+        berth_events_send_block(manager, BERTH_EVENT_USE, block, stream, 0);
+    }
+    return BERTH_OK;
+}
+
+static berth_status check_and_free(berth_manager *manager, uint64_t address)
+{
+    berth_span *block = NULL;
+    BERTH_TRY(berth_blocks_find(&manager->pool, address, &block));
+    berth_failure overrun;
+    berth_failure_keep(&overrun, berth_guards_check(manager, block));
+    if (overrun.status != BERTH_OK && overrun.status != BERTH_ERR_OVERRUN) {
+        return overrun.status;
+    }
+    BERTH_TRY(berth_manager_free_block(manager, address));
+    return overrun.status == BERTH_OK ? BERTH_OK : berth_failure_raise(&overrun);
+}
+
+static BERTH_NOINLINE berth_status free_slowly(berth_manager *manager, void *address,
+                                               berth_stream *stream)
+{
+    if (address == NULL) {
+        return BERTH_OK;
+    }
+    BERTH_TRY(berth_manager_enter(manager));
+    uint64_t at = berth_address(address);
+    berth_status status = stream != NULL ? note_use(manager, at, stream) : BERTH_OK;
+    if (status == BERTH_OK) {
+        status = berth_manager_has(manager, BERTH_MANAGER_CHECK_GUARDS)
+                     ? check_and_free(manager, at)
+                     : berth_manager_free_block(manager, at);
+    }
+    return berth_manager_leave(manager, status);
+}
+
+/* A NULL `stream` adds nothing to the block's own. */
+BERTH_INLINE berth_status free_on(berth_manager *manager, void *address, berth_stream *stream)
+{
+    if (BERTH_UNLIKELY(manager == NULL || !berth_lock_try(&manager->pool.lock))) {
+        return free_slowly(manager, address, stream);
+    }
+    berth_pool *pool = &manager->pool;
+    berth_span **link = berth_block_link(pool, berth_address(address));
+    const berth_span *block = *link;
+    if (BERTH_LIKELY(block != NULL && berth_span_is(block) == BERTH_SPAN_PLAIN &&
+                     manager->fast_until != 0 &&
+                     (stream == NULL ||
+                      (stream == berth_span_stream(pool, block) && stream->fast_pool == pool)))) {
+        berth_fast_free(pool, link);
+        berth_lock_give(&pool->lock);
+        return BERTH_OK;
+    }
+    berth_lock_give(&pool->lock);
+    return free_slowly(manager, address, stream);
+}
+
+berth_status berth_free(berth_manager *manager, void *address)
+{
+    return free_on(manager, address, NULL);
+}
+
+berth_status berth_free_on(berth_manager *manager, void *address, berth_stream *stream)
+{
+    return free_on(manager, address, stream);
+}
+
+berth_status berth_note_use(berth_manager *manager, void *address, berth_stream *stream)
+{
+    BERTH_TRY(berth_manager_enter(manager));
+    return berth_manager_leave(manager, note_use(manager, berth_address(address), stream));
+}

@@ -1,0 +1,110 @@
+/* Steps, and giving memory back: on request, and after a burst.
+ *
+ * The manager shrinks only when the peak of live bytes has fallen. So steps that repeat never set
+ * it off, however much their fragmentation makes it hold. */
+#include "manager/manager.h"
+
+#define ALLOCS_PER_TICK 1024
+/* A burst is a peak that stands this share, and two pages, above the window's. */
+#define BURST_SHARE 8
+#define MOST_ROUNDS_PER_SLOT 256
+/* Steps count as no longer marked once one has taken this many ticks more than is usual. */
+#define UNMARKED_TICKS 256
+
+void berth_history_fold(berth_manager *manager)
+{
+    berth_pool *pool = &manager->pool;
+    berth_history *history = &manager->history;
+    uint64_t peak = pool->recent_peak_bytes;
+    pool->totals.peak_live_bytes = berth_max(pool->totals.peak_live_bytes, peak);
+    history->peaks[history->slot] = berth_max(history->peaks[history->slot], peak);
+    history->high_bytes = berth_max(history->high_bytes, peak);
+    pool->recent_peak_bytes = pool->live_bytes;
+}
+
+static bool stands_out(const berth_pool *pool, uint64_t peak, uint64_t usual)
+{
+    return peak > usual + usual / BURST_SHARE + 2 * pool->page_bytes;
+}
+
+/* The host has to wait for parked memory before it can tell which pages are idle. */
+static berth_status give_back(berth_manager *manager, uint64_t keep_bytes, uint64_t floor_bytes)
+{
+    berth_pool *pool = &manager->pool;
+    berth_manager_begin_slow(manager);
+    berth_status status = BERTH_OK;
+    if (pool->totals.held_bytes > keep_bytes) {
+        status = berth_parked_adopt_all(berth_pool_host(pool));
+    }
+    if (status == BERTH_OK) {
+        status = berth_shortage_shrink(manager, keep_bytes, floor_bytes);
+    }
+    return berth_manager_end_slow(manager, status);
+}
+
+static void end_round(berth_manager *manager)
+{
+    berth_pool *pool = &manager->pool;
+    berth_history *history = &manager->history;
+    berth_history_fold(manager);
+    uint64_t recent = 0;
+    for (size_t i = 0; i < BERTH_WINDOW_SLOTS; i++) {
+        recent = berth_max(recent, history->peaks[i]);
+    }
+    if (++history->rounds_in_slot >= history->rounds_per_slot) {
+        history->rounds_in_slot = 0;
+        history->slot = (history->slot + 1) % BERTH_WINDOW_SLOTS;
+        history->peaks[history->slot] = 0;
+    }
+    /* A burst that comes back is part of the program's rhythm, so the window widens to span it. */
+    if (history->given_up_bytes != 0 && !stands_out(pool, history->given_up_bytes, recent)) {
+        history->given_up_bytes = 0;
+        history->rounds_per_slot = berth_min(2 * history->rounds_per_slot, MOST_ROUNDS_PER_SLOT);
+    }
+    if (berth_manager_has(manager, BERTH_MANAGER_KEEP_MEMORY) ||
+        !stands_out(pool, history->high_bytes, recent)) {
+        return;
+    }
+    uint64_t burst = history->high_bytes;
+    history->high_bytes = recent;
+    uint64_t keep_bytes = berth_round_up(recent, pool->page_bytes);
+    if (give_back(manager, keep_bytes, recent) == BERTH_OK) {
+        history->given_up_bytes = burst;
+        history->remapped_bytes = pool->totals.remapped_bytes;
+    } else {
+        /* Nobody asked for this, so nobody hears that it failed. The next round tries again. */
+        history->high_bytes = berth_max(history->high_bytes, burst);
+    }
+}
+
+void berth_history_tick(berth_manager *manager)
+{
+    berth_pool *pool = &manager->pool;
+    berth_history *history = &manager->history;
+    history->next_tick = pool->allocs + ALLOCS_PER_TICK;
+    berth_manager_gate(manager);
+    berth_blocks_rehash(pool);
+    history->ticks_in_step++;
+    if (pool->totals.steps == 0 ||
+        history->ticks_in_step > 2 * history->most_ticks_in_step + UNMARKED_TICKS) {
+        end_round(manager);
+    }
+}
+
+berth_status berth_step(berth_manager *manager)
+{
+    BERTH_TRY(berth_manager_enter(manager));
+    berth_history *history = &manager->history;
+    history->most_ticks_in_step = berth_max(history->most_ticks_in_step, history->ticks_in_step);
+    history->ticks_in_step = 0;
+    manager->pool.totals.steps++;
+    end_round(manager);
+    berth_events_send(manager, &(berth_event){.kind = BERTH_EVENT_STEP});
+    return berth_manager_leave(manager, BERTH_OK);
+}
+
+berth_status berth_trim(berth_manager *manager, uint64_t keep_bytes)
+{
+    BERTH_TRY(berth_manager_enter(manager));
+    return berth_manager_leave(manager, give_back(manager, keep_bytes, 0));
+}

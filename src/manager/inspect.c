@@ -1,0 +1,130 @@
+/* Statistics, the walk over blocks, and the checker. */
+#include "manager/manager.h"
+
+#include <stdlib.h>
+
+berth_status berth_manager_get_stats(berth_manager *manager, berth_stats *stats)
+{
+    BERTH_REQUIRE(stats);
+    BERTH_TRY(berth_manager_enter(manager));
+    const berth_pool *pool = &manager->pool;
+    berth_stats now = pool->totals;
+    now.live_bytes = pool->live_bytes;
+    now.peak_live_bytes = berth_max(now.peak_live_bytes, pool->recent_peak_bytes);
+    now.capacity_bytes = manager->options.capacity_bytes;
+    now.live_blocks = pool->allocs - pool->frees;
+    now.tags = manager->tags.count;
+    now.metadata_bytes = atomic_load_explicit(&manager->heap.bytes, memory_order_relaxed);
+    now.allocs = pool->allocs;
+    now.frees = pool->frees;
+    berth_manager_leave(manager, BERTH_OK);
+    return berth_struct_write(stats, &now, sizeof(now), "berth_stats");
+}
+
+berth_status berth_manager_reset_peaks(berth_manager *manager)
+{
+    BERTH_TRY(berth_manager_enter(manager));
+    berth_pool *pool = &manager->pool;
+    berth_history_fold(manager);
+    pool->totals.peak_live_bytes = pool->live_bytes;
+    pool->totals.peak_held_bytes = pool->totals.held_bytes;
+    for (size_t i = 0; i < manager->tags.count; i++) {
+        manager->tags.items[i].peak_live_bytes = manager->tags.items[i].live_bytes;
+    }
+    return berth_manager_leave(manager, BERTH_OK);
+}
+
+static berth_block describe(const berth_manager *manager, const berth_span *block)
+{
+    return (berth_block){
+        .struct_size = sizeof(berth_block),
+        .address = berth_pointer(block->address),
+        .requested_bytes = block->requested,
+        .bytes = block->bytes,
+        .stream = berth_stream_public(berth_span_stream(&manager->pool, block)),
+        .tag_name = berth_tags_name(manager, berth_block_tag(block)),
+        .tag = berth_block_tag(block),
+    };
+}
+
+berth_status berth_manager_get_block(berth_manager *manager, const void *address,
+                                     berth_block *block)
+{
+    BERTH_REQUIRE(block);
+    BERTH_TRY(berth_manager_enter(manager));
+    berth_span *span = NULL;
+    berth_status status = berth_blocks_find(&manager->pool, berth_address(address), &span);
+    if (status == BERTH_OK) {
+        berth_block found = describe(manager, span);
+        status = berth_struct_write(block, &found, sizeof(found), "berth_block");
+    }
+    return berth_manager_leave(manager, status);
+}
+
+static int by_address(const void *a, const void *b)
+{
+    return berth_compare(berth_address(((const berth_block *)a)->address),
+                         berth_address(((const berth_block *)b)->address));
+}
+
+berth_status berth_manager_list_blocks(berth_manager *manager, berth_block_list *list)
+{
+    const berth_pool *pool = &manager->pool;
+    BERTH_TRY(BERTH_ARRAY_RESERVE(&manager->heap, list, pool->allocs - pool->frees));
+    for (const berth_span *block = berth_blocks_next(pool, NULL); block != NULL;
+         block = berth_blocks_next(pool, block)) {
+        list->items[list->count++] = describe(manager, block);
+    }
+    if (list->count > 1) {
+        qsort(list->items, list->count, sizeof(berth_block), by_address);
+    }
+    return BERTH_OK;
+}
+
+berth_status berth_manager_walk(berth_manager *manager, berth_block_fn *visit, void *user)
+{
+    BERTH_REQUIRE(visit);
+    BERTH_TRY(berth_manager_enter(manager));
+    berth_block_list live = {0};
+    BERTH_TRY(berth_manager_leave(manager, berth_manager_list_blocks(manager, &live)));
+    size_t visited = 0;
+    while (visited < live.count && visit(user, &live.items[visited])) {
+        visited++;
+    }
+    BERTH_ARRAY_FREE(&manager->heap, &live);
+    return BERTH_OK;
+}
+
+/* Takes each tagged block off its tag's figures, which must then be zero, and puts it back. */
+static berth_status check_tags(berth_manager *manager)
+{
+    const berth_pool *pool = &manager->pool;
+    for (const berth_span *block = berth_blocks_next(pool, NULL); block != NULL;
+         block = berth_blocks_next(pool, block)) {
+        berth_tags_count_free(manager, block);
+    }
+    berth_status status = BERTH_OK;
+    for (size_t i = 0; i < manager->tags.count; i++) {
+        const berth_tag_stats *tag = &manager->tags.items[i];
+        if (tag->live_bytes != 0 || tag->live_blocks != 0) {
+            status = BERTH_FAIL(BERTH_ERR_INVARIANT,
+                                "the figures of tag '%.60s' are not those of its blocks", tag->name);
+        }
+    }
+    for (const berth_span *block = berth_blocks_next(pool, NULL); block != NULL;
+         block = berth_blocks_next(pool, block)) {
+        berth_tags_count_alloc(manager, block);
+    }
+    return status;
+}
+
+berth_status berth_manager_check(berth_manager *manager)
+{
+    BERTH_TRY(berth_manager_enter(manager));
+    berth_manager_begin_slow(manager);
+    berth_status status = berth_pool_check(&manager->pool);
+    if (status == BERTH_OK) {
+        status = check_tags(manager);
+    }
+    return berth_manager_leave(manager, berth_manager_end_slow(manager, status));
+}

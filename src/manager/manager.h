@@ -1,0 +1,148 @@
+/* The manager's state. The pool's lock covers all of it. */
+#ifndef BERTH_MANAGER_MANAGER_H
+#define BERTH_MANAGER_MANAGER_H
+#include "base/fork.h"
+#include "base/names.h"
+#include "pool/pool.h"
+
+#define BERTH_MAX_LISTENERS 8
+#define BERTH_WINDOW_SLOTS 16
+#define BERTH_GUARD_CHUNK_BYTES 1024
+
+/* Peaks of live bytes over recent rounds. A round is a step, or where steps are not marked, a tick:
+ * a fixed number of allocations. */
+typedef struct berth_history {
+    uint64_t peaks[BERTH_WINDOW_SLOTS];
+    uint64_t slot;
+    uint64_t rounds_per_slot, rounds_in_slot;
+    uint64_t high_bytes;     /* the peak since the last shrink */
+    uint64_t given_up_bytes; /* the peak that the last shrink gave up on; 0 once it has come back */
+    uint64_t remapped_bytes; /* the pool's total at the last shrink */
+    uint64_t next_tick;      /* in allocations */
+    uint64_t ticks_in_step, most_ticks_in_step;
+} berth_history;
+
+typedef struct berth_listener {
+    berth_event_fn *function;
+    void *user;
+} berth_listener;
+
+struct berth_manager {
+    /* The fast path serves allocations while their count is below this, and frees unless it is 0. */
+    uint64_t fast_until;
+    uint64_t round_up_bytes; /* the tail padding, and the grain less one */
+    uint64_t grain_mask;
+    berth_pool pool;
+
+    berth_manager_options options; /* with the defaults filled in */
+    bool owns_device;
+    berth_heap heap;
+    berth_fork_hook fork_hook;
+    berth_history history;
+    berth_shortage shortage;
+    berth_names tag_names;             /* a tag is its name's number plus 1, */
+    BERTH_ARRAY(berth_tag_stats) tags; /* and likewise here */
+    berth_listener listeners[BERTH_MAX_LISTENERS];
+    size_t listener_count;
+    atomic_uintptr_t listening_thread; /* the thread that is inside a listener, or 0 */
+    /* Where guards are copied to, under the slow lock. It outlasts a copy whose wait failed. */
+    uint8_t guard_chunk[BERTH_GUARD_CHUNK_BYTES];
+};
+
+static inline bool berth_manager_has(const berth_manager *manager, uint64_t flag)
+{
+    return (manager->options.flags & flag) != 0;
+}
+
+/* manager.c */
+
+/* Takes the lock, unless the manager is NULL or this thread is inside one of its listeners. */
+berth_status berth_manager_enter(berth_manager *manager);
+/* Gives the lock back, and returns `status`. */
+berth_status berth_manager_leave(berth_manager *manager, berth_status status);
+/* Adds the pool's slow lock to the lock that is held. Unlocks meanwhile. */
+void berth_manager_begin_slow(berth_manager *manager);
+berth_status berth_manager_end_slow(berth_manager *manager, berth_status status);
+/* Brings `fast_until` up to date. */
+void berth_manager_gate(berth_manager *manager);
+
+/* Everything below is called with the lock held, and is marked as in pool.h. */
+
+/* streams.c */
+
+/* Turns NULL into the host, and refuses a stream that is retired or another manager's. */
+berth_status berth_manager_resolve(berth_manager *manager, berth_stream **stream);
+
+typedef struct berth_work {
+    enum { BERTH_WORK_COPY, BERTH_WORK_FILL, BERTH_WORK_CALL } kind;
+    berth_copy_kind direction;
+    void *target; /* or the task's argument */
+    const void *source;
+    uint64_t bytes;
+    uint8_t value;
+    berth_task_fn *task;
+} berth_work;
+
+/* Queues the work; on the host stream, it is done on return. Unlocks. */
+berth_status berth_manager_submit(berth_manager *manager, berth_stream *stream,
+                                  const berth_work *work);
+
+/* The stream as callers see it. */
+static inline berth_stream *berth_stream_public(berth_stream *stream)
+{
+    return stream->id != 0 ? stream : NULL;
+}
+
+/* shortage.c */
+
+/* A claimed span for the request, by whatever means. Slow; unlocks. */
+berth_status berth_shortage_find_room(berth_manager *manager, const berth_request *request,
+                                      bool long_lived, berth_span **out);
+/* Gives back idle memory down to `keep_bytes`, but no segment that leaves less than `floor_bytes`.
+ * Slow; unlocks. */
+berth_status berth_shortage_shrink(berth_manager *manager, uint64_t keep_bytes,
+                                   uint64_t floor_bytes);
+
+/* report.c */
+
+/* Fails with BERTH_ERR_NO_MEMORY and the report. The thread's message is the cause. */
+berth_status berth_report_shortage(berth_manager *manager, berth_stream *stream,
+                                   uint64_t requested_bytes);
+
+/* history.c */
+
+/* Moves the pool's recent peak into the totals and the window. */
+void berth_history_fold(berth_manager *manager);
+/* The upkeep that is due every so many allocations. Unlocks. */
+void berth_history_tick(berth_manager *manager);
+
+/* events.c */
+
+void berth_events_send(berth_manager *manager, berth_event *event);
+void berth_events_send_block(berth_manager *manager, berth_event_kind kind, const berth_span *block,
+                             berth_stream *stream, uint64_t alignment);
+
+/* tags.c */
+
+berth_status berth_tags_check(const berth_manager *manager, berth_tag tag);
+const char *berth_tags_name(const berth_manager *manager, berth_tag tag);
+void berth_tags_count_alloc(berth_manager *manager, const berth_span *block);
+void berth_tags_count_free(berth_manager *manager, const berth_span *block);
+
+/* guards.c. Both unlock. */
+
+berth_status berth_guards_fill(berth_manager *manager, const berth_span *block);
+berth_status berth_guards_check(berth_manager *manager, const berth_span *block);
+
+/* free.c */
+
+/* Frees the block without a look at its guards. Unlocks. */
+berth_status berth_manager_free_block(berth_manager *manager, uint64_t address);
+
+/* inspect.c */
+
+/* The live blocks, by address. The caller frees the array from the manager's heap. */
+typedef BERTH_ARRAY(berth_block) berth_block_list;
+berth_status berth_manager_list_blocks(berth_manager *manager, berth_block_list *list);
+
+#endif

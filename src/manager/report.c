@@ -1,0 +1,109 @@
+/* The report of a request that does not fit. */
+#include "manager/manager.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+
+#define TAGS_REPORTED 3
+
+typedef struct text {
+    char characters[BERTH_MESSAGE_BYTES];
+    size_t length;
+} text;
+
+static BERTH_PRINTF(2, 3) void append(text *to, const char *format, ...)
+{
+    size_t room = sizeof(to->characters) - to->length;
+    va_list arguments;
+    va_start(arguments, format);
+    int added = vsnprintf(to->characters + to->length, room, format, arguments);
+    va_end(arguments);
+    to->length += added > 0 ? berth_min((size_t)added, room - 1) : 0;
+}
+
+/* Keeps `holders` in order, largest first, and lower addresses first among equals. */
+static void rank(struct berth_holder *holders, size_t count, struct berth_holder entrant)
+{
+    for (size_t i = 0; i < count; i++) {
+        if (entrant.bytes > holders[i].bytes ||
+            (entrant.bytes == holders[i].bytes &&
+             berth_address(entrant.address) < berth_address(holders[i].address))) {
+            struct berth_holder displaced = holders[i];
+            holders[i] = entrant;
+            entrant = displaced;
+        }
+    }
+}
+
+static berth_shortage measure(const berth_manager *manager, uint64_t requested_bytes)
+{
+    const berth_pool *pool = &manager->pool;
+    berth_shortage shortage = {
+        .requested_bytes = requested_bytes,
+        .capacity_bytes = manager->options.capacity_bytes,
+        .live_bytes = pool->live_bytes,
+        .held_bytes = pool->totals.held_bytes,
+        .pinned_bytes = pool->live_bytes,
+        .largest_gap_bytes = berth_search_largest_gap(pool),
+    };
+    for (const berth_span *block = berth_blocks_next(pool, NULL); block != NULL;
+         block = berth_blocks_next(pool, block)) {
+        rank(shortage.holders, BERTH_SHORTAGE_HOLDERS,
+             (struct berth_holder){berth_pointer(block->address), block->bytes,
+                                   berth_tags_name(manager, berth_block_tag(block))});
+    }
+    return shortage;
+}
+
+static void append_holders(text *to, const berth_manager *manager)
+{
+    const struct berth_holder *blocks = manager->shortage.holders;
+    for (size_t i = 0; i < BERTH_SHORTAGE_HOLDERS && blocks[i].bytes != 0; i++) {
+        append(to, "%s%s", i == 0 ? "\n  largest blocks: " : ", ", BERTH_SIZE(blocks[i].bytes));
+        if (blocks[i].tag_name[0] != '\0') {
+            append(to, " (%.40s)", blocks[i].tag_name);
+        }
+    }
+    struct berth_holder tags[TAGS_REPORTED] = {{0}};
+    for (size_t i = 0; i < manager->tags.count; i++) {
+        const berth_tag_stats *tag = &manager->tags.items[i];
+        rank(tags, TAGS_REPORTED, (struct berth_holder){NULL, tag->live_bytes, tag->name});
+    }
+    for (size_t i = 0; i < TAGS_REPORTED && tags[i].bytes != 0; i++) {
+        append(to, "%s%.40s %s", i == 0 ? "\n  largest tags: " : ", ", tags[i].tag_name,
+               BERTH_SIZE(tags[i].bytes));
+    }
+}
+
+berth_status berth_report_shortage(berth_manager *manager, berth_stream *stream,
+                                   uint64_t requested_bytes)
+{
+    manager->pool.totals.shortages++;
+    manager->shortage = measure(manager, requested_bytes);
+    const berth_shortage *figures = &manager->shortage;
+
+    text report = {.length = 0};
+    append(&report, "out of memory on %s: %.300s\n  requested %s, live %s, held %s",
+           manager->pool.device->name, berth_last_error(), BERTH_SIZE(requested_bytes),
+           BERTH_SIZE(figures->live_bytes), BERTH_SIZE(figures->held_bytes));
+    if (figures->capacity_bytes != 0) {
+        append(&report, ", capacity %s", BERTH_SIZE(figures->capacity_bytes));
+    }
+    append(&report, "\n  pinned %s, free %s, largest gap %s", BERTH_SIZE(figures->pinned_bytes),
+           BERTH_SIZE(figures->held_bytes - figures->live_bytes),
+           BERTH_SIZE(figures->largest_gap_bytes));
+    append_holders(&report, manager);
+
+    berth_events_send(manager, &(berth_event){.kind = BERTH_EVENT_SHORTAGE,
+                                              .requested_bytes = requested_bytes,
+                                              .stream = berth_stream_public(stream)});
+    return BERTH_FAIL(BERTH_ERR_NO_MEMORY, "%s", report.characters);
+}
+
+berth_status berth_manager_get_shortage(berth_manager *manager, berth_shortage *shortage)
+{
+    BERTH_REQUIRE(shortage);
+    BERTH_TRY(berth_manager_enter(manager));
+    return berth_manager_leave(manager, berth_struct_write(shortage, &manager->shortage,
+                                                           sizeof(*shortage), "berth_shortage"));
+}

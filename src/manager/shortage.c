@@ -1,0 +1,300 @@
+/* What to try when a stream has no free range for a request, cheapest first. Each remedy leaves
+ * `span` NULL if it cannot help. */
+#include "manager/manager.h"
+
+#include <stdlib.h>
+
+/* Without a capacity, held bytes may pass the live peak by this share before idle pages are moved
+ * instead. The share grows with the bytes moved so far, so a step that repeats stops remapping. */
+#define LEAST_SLACK 0.01
+#define SLACK_PER_TURNOVER 0.08
+#define SLACK_PAGES 2
+
+/* A new segment is this share of what is held, within the bounds of a page and this size. */
+#define SEGMENT_SHARE 8
+#define LARGEST_GROWN_SEGMENT BERTH_GIB
+
+typedef struct attempt {
+    berth_manager *manager;
+    berth_pool *pool;
+    const berth_request *request;
+    berth_span *span;
+} attempt;
+
+/* How much more may be held before idle memory is the better source. */
+static uint64_t growth_allowed(const attempt *a)
+{
+    const berth_pool *pool = a->pool;
+    const berth_history *history = &a->manager->history;
+    uint64_t peak = berth_max(berth_max(history->high_bytes, pool->recent_peak_bytes),
+                              pool->live_bytes + a->request->bytes);
+    double turnover =
+        (double)(pool->totals.remapped_bytes - history->remapped_bytes) / (double)peak;
+    double slack = LEAST_SLACK + SLACK_PER_TURNOVER * turnover * turnover;
+    if (slack >= SEGMENT_SHARE) {
+        return UINT64_MAX;
+    }
+    uint64_t allowed = peak + (uint64_t)((double)peak * slack) + SLACK_PAGES * pool->page_bytes;
+    return berth_excess(allowed, pool->totals.held_bytes);
+}
+
+/* Takes the place, mapping its holes with up to `new_bytes` of new pages before idle ones. */
+static berth_status occupy(attempt *a, berth_extent place, uint64_t new_bytes, berth_effort effort)
+{
+    if (place.first == NULL) {
+        return BERTH_OK;
+    }
+    uint64_t start = place.start;
+    berth_stream *stream = a->request->stream;
+    BERTH_TRY(berth_claim(a->pool, &place));
+    berth_status status = berth_pages_fill(a->pool, &place, stream, new_bytes, effort);
+    if (status == BERTH_OK) {
+        status = berth_claim_order(a->pool, &place, stream);
+    }
+    if (status == BERTH_OK) {
+        status = berth_claim_keep(a->pool, &place, start, a->request->bytes, &a->span);
+    }
+    if (status != BERTH_OK) {
+        berth_claim_undo(a->pool, &place);
+    }
+    return status;
+}
+
+static bool is_ready(const attempt *a, const berth_extent *place)
+{
+    return berth_order_is_ready(a->request->stream, berth_span_stream(a->pool, place->first),
+                                place->first->epoch);
+}
+
+/* The smallest span that any stream's bins offer. */
+static berth_extent closest_fit(const attempt *a, bool only_if_ready)
+{
+    berth_extent best = {0};
+    for (uint32_t id = 0; id < a->pool->stream_count; id++) {
+        berth_extent place = berth_search_stream(a->pool->streams[id], a->request);
+        if (place.first != NULL && (!only_if_ready || is_ready(a, &place)) &&
+            (best.first == NULL || place.first->bytes < best.first->bytes)) {
+            best = place;
+        }
+    }
+    return best;
+}
+
+static berth_status reuse_ready(attempt *a)
+{
+    return occupy(a, closest_fit(a, true), 0, BERTH_QUICK);
+}
+
+static berth_status reuse_finished(attempt *a)
+{
+    BERTH_TRY(berth_parked_settle(a->request->stream));
+    for (uint32_t id = 1; id < a->pool->stream_count && closest_fit(a, true).first == NULL; id++) {
+        berth_extent place = berth_search_stream(a->pool->streams[id], a->request);
+        if (place.first != NULL) {
+            BERTH_TRY(berth_order_poll(a->pool->streams[id], place.first->epoch));
+        }
+    }
+    return reuse_ready(a);
+}
+
+static berth_status reuse_after_waiting(attempt *a, berth_effort effort)
+{
+    berth_extent place = closest_fit(a, false);
+    if (place.first == NULL) {
+        BERTH_TRY(berth_search_runs(a->pool, a->request, effort, &place));
+    }
+    return occupy(a, place, 0, effort);
+}
+
+static berth_status reuse_from_other_streams(attempt *a)
+{
+    return reuse_after_waiting(a, BERTH_QUICK);
+}
+
+static berth_status reuse_parked(attempt *a)
+{
+    berth_pool *pool = a->pool;
+    if (pool->parked == NULL || pool->totals.held_bytes - pool->live_bytes < a->request->bytes) {
+        return BERTH_OK;
+    }
+    while (pool->parked != NULL &&
+           berth_search_stream(a->request->stream, a->request).first == NULL) {
+        BERTH_TRY(berth_parked_adopt_oldest(a->request->stream));
+    }
+    return reuse_after_waiting(a, BERTH_QUICK);
+}
+
+/* The bytes that hold the request wherever they start, if that is a multiple of `unit`. */
+static uint64_t bytes_with_alignment(const berth_request *request, uint64_t unit)
+{
+    return request->bytes + berth_excess(request->alignment, unit);
+}
+
+static berth_status map_pages(attempt *a, uint64_t new_bytes, berth_effort effort)
+{
+    berth_extent place = berth_search_holes(a->pool, a->request, effort);
+    if (place.first == NULL) {
+        BERTH_TRY(
+            berth_regions_reserve(a->pool, bytes_with_alignment(a->request, a->pool->page_bytes)));
+        place = berth_search_holes(a->pool, a->request, effort);
+    }
+    return occupy(a, place, new_bytes, effort);
+}
+
+static berth_status add_segment(attempt *a)
+{
+    berth_pool *pool = a->pool;
+    uint64_t least = bytes_with_alignment(a->request, pool->grain);
+    uint64_t room = berth_round_down(berth_pool_room(pool), pool->grain);
+    if (least > room) {
+        return BERTH_FAIL(BERTH_ERR_NO_MEMORY, "the capacity is reached, and no gap is that large");
+    }
+    uint64_t bytes = a->manager->options.segment_bytes;
+    if (bytes == 0) {
+        bytes = berth_min(pool->totals.held_bytes / SEGMENT_SHARE, LARGEST_GROWN_SEGMENT);
+    }
+    bytes = berth_min(berth_round_up(berth_max(bytes, least), pool->page_bytes), room);
+    berth_status status = berth_regions_add_segment(pool, a->request->stream, bytes);
+    while (status == BERTH_ERR_NO_MEMORY && bytes > least) {
+        bytes = berth_max(least, berth_round_down(bytes / 2, pool->page_bytes));
+        status = berth_regions_add_segment(pool, a->request->stream, bytes);
+    }
+    return status;
+}
+
+/* Every idle segment is too small for the request, so they go first if much is idle. */
+static berth_status map_segment(attempt *a, uint64_t new_bytes)
+{
+    berth_pool *pool = a->pool;
+    uint64_t over = berth_excess(bytes_with_alignment(a->request, pool->grain),
+                                 berth_min(new_bytes, berth_pool_room(pool)));
+    uint64_t held = pool->totals.held_bytes;
+    BERTH_TRY(berth_regions_free_segments(pool, berth_excess(held, over), 0));
+    pool->totals.remapped_bytes += held - pool->totals.held_bytes;
+    BERTH_TRY(add_segment(a));
+    /* The pool has stayed locked since, so the segment is still whole, and the last. */
+    berth_span *whole = pool->regions.items[pool->regions.count - 1].first->right;
+    uint64_t start = berth_round_up(whole->address, a->request->alignment);
+    return occupy(a, (berth_extent){whole, start, start + a->request->bytes}, 0, BERTH_QUICK);
+}
+
+static berth_status map_memory(attempt *a, uint64_t new_bytes, berth_effort effort)
+{
+    return a->pool->has_pages ? map_pages(a, new_bytes, effort) : map_segment(a, new_bytes);
+}
+
+static berth_status grow_if_preferred(attempt *a)
+{
+    bool preferred = berth_manager_has(a->manager, BERTH_MANAGER_GROW_BEFORE_WAITING) &&
+                     berth_round_up(a->request->bytes, a->pool->page_bytes) <=
+                         berth_pool_room(a->pool);
+    return preferred ? map_memory(a, UINT64_MAX, BERTH_QUICK) : BERTH_OK;
+}
+
+static berth_status grow_or_remap(attempt *a)
+{
+    return map_memory(a, growth_allowed(a), BERTH_QUICK);
+}
+
+static berth_status try_everything(attempt *a)
+{
+    BERTH_TRY(berth_parked_adopt_all(a->request->stream));
+    BERTH_TRY(reuse_after_waiting(a, BERTH_THOROUGH));
+    return a->span != NULL ? BERTH_OK : map_memory(a, 0, BERTH_THOROUGH);
+}
+
+static berth_status place_long_lived(attempt *a)
+{
+    berth_pool *pool = a->pool;
+    berth_extent place;
+    BERTH_TRY(berth_search_highest(pool, a->request, &place));
+    if (place.first == NULL) {
+        BERTH_TRY(pool->has_pages ? berth_regions_reserve(
+                                        pool, bytes_with_alignment(a->request, pool->page_bytes))
+                                  : add_segment(a));
+        BERTH_TRY(berth_search_highest(pool, a->request, &place));
+    }
+    return occupy(a, place, growth_allowed(a), BERTH_QUICK);
+}
+
+static berth_status refuse_if_hopeless(const attempt *a)
+{
+    const berth_pool *pool = a->pool;
+    uint64_t bytes = a->request->bytes;
+    uint64_t total = pool->device->table.total_bytes;
+    uint64_t usable = berth_round_down(pool->capacity_bytes,
+                                       pool->has_pages ? pool->page_bytes : pool->grain);
+    if (bytes > BERTH_MAX_BYTES) {
+        return BERTH_FAIL(BERTH_ERR_NO_MEMORY, "no request may exceed %s",
+                          BERTH_SIZE(BERTH_MAX_BYTES));
+    }
+    if (total != 0 && bytes > total) {
+        return BERTH_FAIL(BERTH_ERR_NO_MEMORY, "the device has only %s", BERTH_SIZE(total));
+    }
+    if (pool->live_bytes + bytes > pool->capacity_bytes) {
+        return BERTH_FAIL(BERTH_ERR_NO_MEMORY, "live bytes would exceed the capacity by %s",
+                          BERTH_SIZE(pool->live_bytes + bytes - pool->capacity_bytes));
+    }
+    if (pool->live_bytes + bytes > usable) {
+        return BERTH_FAIL(BERTH_ERR_NO_MEMORY,
+                          "memory comes in pages of %s, so only %s of the capacity can be used",
+                          BERTH_SIZE(pool->page_bytes), BERTH_SIZE(usable));
+    }
+    return BERTH_OK;
+}
+
+static berth_status try_remedies(attempt *a, bool long_lived)
+{
+    static berth_status (*const remedies[])(attempt *) = {
+        place_long_lived,         reuse_ready,  reuse_finished, grow_if_preferred,
+        reuse_from_other_streams, reuse_parked, grow_or_remap,  try_everything,
+    };
+    berth_status status = BERTH_OK;
+    for (size_t i = long_lived ? 0 : 1; i < BERTH_COUNT(remedies) && a->span == NULL; i++) {
+        status = remedies[i](a);
+        if (status != BERTH_OK && status != BERTH_ERR_NO_MEMORY) {
+            return status;
+        }
+    }
+    BERTH_ASSERT((status == BERTH_OK) == (a->span != NULL));
+    return status;
+}
+
+berth_status berth_shortage_find_room(berth_manager *manager, const berth_request *request,
+                                      bool long_lived, berth_span **out)
+{
+    berth_pool *pool = &manager->pool;
+    attempt a = {.manager = manager, .pool = pool, .request = request};
+    uint64_t held_bytes = pool->totals.held_bytes;
+    uint64_t peak_held_bytes = pool->totals.peak_held_bytes;
+    berth_status status = refuse_if_hopeless(&a);
+    if (status == BERTH_OK) {
+        status = try_remedies(&a, long_lived);
+    }
+    if (status == BERTH_OK) {
+        *out = a.span;
+        return BERTH_OK;
+    }
+    if (pool->totals.held_bytes > held_bytes) {
+        berth_failure failure;
+        berth_failure_keep(&failure, status);
+        berth_shortage_shrink(manager, held_bytes, 0);
+        pool->totals.peak_held_bytes = berth_max(
+            pool->totals.held_bytes, berth_min(peak_held_bytes, pool->totals.peak_held_bytes));
+        berth_failure_raise(&failure);
+    }
+    return status == BERTH_ERR_NO_MEMORY
+               ? berth_report_shortage(manager, request->stream, request->bytes)
+               : status;
+}
+
+berth_status berth_shortage_shrink(berth_manager *manager, uint64_t keep_bytes,
+                                   uint64_t floor_bytes)
+{
+    berth_pool *pool = &manager->pool;
+    if (!pool->has_pages) {
+        return berth_regions_free_segments(pool, keep_bytes, floor_bytes);
+    }
+    BERTH_TRY(berth_pages_shrink(pool, keep_bytes));
+    return berth_regions_unreserve_empty(pool);
+}

@@ -1,0 +1,247 @@
+/* Blocks, and the table that finds them by address.
+ *
+ * Most blocks are spans. One that starts or ends off the grain, or lies behind a guard, is a piece
+ * over shared spans instead: one for its inside, and one for each grain that it has in common with
+ * a neighbour. A shared span is freed with the last piece on it. */
+#include "pool/fast.h"
+
+#define SPANS_UNDER_A_PIECE 3
+/* Up to this size the table stays half empty; beyond it, cache misses matter more than chains. */
+#define SPARSE_BUCKETS 32768
+
+berth_status berth_blocks_prepare(berth_pool *pool, size_t count, berth_span **records)
+{
+    /* A record for each piece, and two cuts at each boundary. */
+    size_t needed = count + 2 * (count - 1);
+    BERTH_TRY(berth_pool_stock(pool, needed));
+    *records = NULL;
+    while (needed-- > 0) {
+        berth_span *record = berth_record_take(pool);
+        record->next = *records;
+        *records = record;
+    }
+    return BERTH_OK;
+}
+
+void berth_blocks_unprepare(berth_pool *pool, berth_span *records)
+{
+    while (records != NULL) {
+        berth_span *next = records->next;
+        berth_record_give(pool, records);
+        records = next;
+    }
+}
+
+static void cut_at_boundaries(berth_pool *pool, berth_span *span, const berth_part *parts,
+                              size_t count)
+{
+    uint64_t boundary = span->address;
+    for (size_t i = 0; i + 1 < count; i++) {
+        boundary += parts[i].bytes;
+        const uint64_t cuts[] = {berth_round_down(boundary, pool->grain),
+                                 berth_round_up(boundary, pool->grain)};
+        for (size_t c = 0; c < BERTH_COUNT(cuts); c++) {
+            if (cuts[c] > span->address && cuts[c] < berth_span_end(span)) {
+                berth_span_cut(span, cuts[c] - span->address, berth_record_take(pool));
+                span->right->kind = span->kind;
+                span = span->right;
+            }
+        }
+    }
+}
+
+static berth_span *make_piece(berth_pool *pool, berth_span *under, uint64_t start,
+                              const berth_part *part)
+{
+    berth_span *piece = berth_record_take(pool);
+    *piece = (berth_span){
+        .address = start + part->front,
+        .bytes = part->bytes,
+        .left = under,
+        .front = part->front,
+        .kind = berth_kind(BERTH_SPAN_PIECE, berth_span_stream_id(under)),
+    };
+    for (; under->address < start + part->bytes; under = under->right) {
+        if (berth_span_is(under) != BERTH_SPAN_SHARED) {
+            berth_span_become(under, BERTH_SPAN_SHARED);
+            under->sharers = 0;
+            under->users = NULL;
+        }
+        under->sharers++;
+    }
+    return piece;
+}
+
+void berth_blocks_publish(berth_pool *pool, berth_span *span, berth_stream *stream, berth_tag tag,
+                          const berth_part *parts, size_t count, berth_span *records)
+{
+    berth_blocks_unprepare(pool, records);
+    span->kind = berth_kind(BERTH_SPAN_CLAIMED, stream->id);
+    cut_at_boundaries(pool, span, parts, count);
+    uint64_t start = span->address;
+    for (size_t i = 0; i < count; start += parts[i++].bytes) {
+        while (berth_span_end(span) <= start) {
+            span = span->right;
+        }
+        berth_span *block = span;
+        if (span->address == start && span->bytes == parts[i].bytes && parts[i].front == 0) {
+            bool plain = tag == 0 && !stream->may_vanish;
+            berth_span_become(block, plain ? BERTH_SPAN_PLAIN : BERTH_SPAN_MARKED);
+        } else {
+            block = make_piece(pool, span, start, &parts[i]);
+        }
+        block->tag = tag;
+        block->users = NULL;
+        berth_block_enter(pool, block, parts[i].requested);
+    }
+}
+
+berth_span *berth_blocks_next(const berth_pool *pool, const berth_span *block)
+{
+    if (block != NULL && block->next != NULL) {
+        return block->next;
+    }
+    berth_span **bucket = block != NULL ? berth_bucket(pool, block->address) + 1 : pool->buckets;
+    berth_span **end = pool->buckets + berth_blocks_bucket_count(pool);
+    while (bucket != end && *bucket == NULL) {
+        bucket++;
+    }
+    return bucket != end ? *bucket : NULL;
+}
+
+/* Looks through every block, which is fine for a caller's mistake. */
+static berth_status explain_address(const berth_pool *pool, uint64_t address)
+{
+    void *pointer = berth_pointer(address);
+    for (const berth_span *block = berth_blocks_next(pool, NULL); block != NULL;
+         block = berth_blocks_next(pool, block)) {
+        if (address - (block->address - berth_block_front(block)) < block->bytes) {
+            return BERTH_FAIL(BERTH_ERR_ADDRESS,
+                              "%p is not the start of a block: it is at offset %" PRId64
+                              " of the block at %p",
+                              pointer, (int64_t)(address - block->address),
+                              berth_pointer(block->address));
+        }
+    }
+    for (size_t i = 0; i < pool->regions.count; i++) {
+        const berth_region *region = &pool->regions.items[i];
+        if (address >= region->first->address && address < region->last->address) {
+            return BERTH_FAIL(BERTH_ERR_ADDRESS, "%p is not live: its block was freed already",
+                              pointer);
+        }
+    }
+    return BERTH_FAIL(BERTH_ERR_ADDRESS,
+                      "%p is not this manager's: it came from elsewhere, or its memory was freed "
+                      "and given back",
+                      pointer);
+}
+
+berth_status berth_blocks_find(const berth_pool *pool, uint64_t address, berth_span **block)
+{
+    *block = *berth_block_link(pool, address);
+    return *block != NULL ? BERTH_OK : explain_address(pool, address);
+}
+
+/* Uses a spare record. */
+static berth_users *new_users(berth_pool *pool)
+{
+    return memset(berth_record_take(pool), 0, sizeof(berth_users));
+}
+
+berth_status berth_blocks_add_user(berth_pool *pool, berth_span *block, const berth_stream *stream)
+{
+    if (stream->id == 0 || stream->id == berth_span_stream_id(block)) {
+        return BERTH_OK;
+    }
+    BERTH_TRY(berth_pool_stock(pool, 1));
+    if (berth_span_is(block) == BERTH_SPAN_PLAIN) {
+        berth_span_become(block, BERTH_SPAN_MARKED);
+        block->tag = 0;
+        block->users = NULL;
+    }
+    if (block->users == NULL) {
+        block->users = new_users(pool);
+    }
+    berth_users_add(block->users, stream->id);
+    return BERTH_OK;
+}
+
+static berth_users *other_users(const berth_span *block)
+{
+    return berth_span_is(block) == BERTH_SPAN_PLAIN ? NULL : block->users;
+}
+
+berth_users berth_blocks_users(const berth_span *block)
+{
+    berth_users users = other_users(block) != NULL ? *block->users : (berth_users){{0}};
+    berth_users_add(&users, berth_span_stream_id(block));
+    return users;
+}
+
+berth_status berth_blocks_prepare_free(berth_pool *pool, const berth_span *block)
+{
+    bool hands_on_users = berth_span_is(block) == BERTH_SPAN_PIECE && block->users != NULL;
+    return berth_pool_stock(pool, hands_on_users ? SPANS_UNDER_A_PIECE : 0);
+}
+
+static void free_piece(berth_pool *pool, berth_span *piece)
+{
+    uint64_t end = piece->address - piece->front + piece->bytes;
+    berth_span *under = piece->left;
+    for (bool more = true; more;) {
+        berth_span *next = under->right;
+        more = berth_span_end(under) < end;
+        if (piece->users != NULL) {
+            under->users = under->users != NULL ? under->users : new_users(pool);
+            BERTH_EACH_USER(id, piece->users) {
+                berth_users_add(under->users, id);
+            }
+        }
+        if (--under->sharers == 0) {
+            berth_pool_release(pool, under, under->users);
+        }
+        under = next;
+    }
+    if (piece->users != NULL) {
+        berth_record_give(pool, piece->users);
+    }
+    berth_record_give(pool, piece);
+}
+
+void berth_blocks_free(berth_pool *pool, berth_span *block)
+{
+    berth_block_leave(pool, berth_block_link(pool, block->address));
+    if (berth_span_is(block) == BERTH_SPAN_PIECE) {
+        free_piece(pool, block);
+    } else {
+        berth_pool_release(pool, block, other_users(block));
+    }
+}
+
+void berth_blocks_rehash(berth_pool *pool)
+{
+    uint64_t blocks = pool->allocs - pool->frees;
+    size_t old_count = berth_blocks_bucket_count(pool);
+    size_t count = old_count;
+    while (blocks > (count < SPARSE_BUCKETS ? count / 2 : count)) {
+        count *= 2;
+    }
+    berth_span **buckets =
+        count != old_count ? berth_heap_alloc(pool->heap, count * sizeof(void *)) : NULL;
+    if (buckets == NULL) {
+        return;
+    }
+    berth_span **old = pool->buckets;
+    pool->buckets = buckets;
+    pool->bucket_shift = 64 - (uint32_t)__builtin_ctzll(count);
+    for (size_t i = 0; i < old_count; i++) {
+        while (old[i] != NULL) {
+            berth_span *block = old[i];
+            berth_span **bucket = berth_bucket(pool, block->address);
+            old[i] = block->next;
+            block->next = *bucket;
+            *bucket = block;
+        }
+    }
+    berth_heap_free(pool->heap, old, old_count * sizeof(void *));
+}

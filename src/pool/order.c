@@ -1,0 +1,94 @@
+/* The order between streams. Each stream has one fence, recorded again and again: a later record
+ * covers all that an earlier one did, so threads may record and wait on it side by side. */
+#include "pool/pool.h"
+
+/* A stream that may vanish was fenced at each free, and a retired one at its end. So its fence
+ * already covers whatever it freed, and no later epoch needs asking for. */
+static uint64_t epoch_needed(const berth_stream *owner, uint64_t epoch)
+{
+    bool fenced_on_demand = owner->phase == BERTH_STREAM_OPEN && !owner->may_vanish;
+    return fenced_on_demand ? epoch : berth_min(epoch, owner->fenced);
+}
+
+bool berth_order_is_ready(const berth_stream *waiter, const berth_stream *owner, uint64_t epoch)
+{
+    epoch = epoch_needed(owner, epoch);
+    size_t slot = owner->id % BERTH_WAITS_REMEMBERED;
+    return waiter == owner || epoch <= owner->done ||
+           (waiter->waited[slot].id == owner->id && epoch <= waiter->waited[slot].epoch);
+}
+
+berth_status berth_order_fence(berth_stream *stream)
+{
+    berth_pool *pool = stream->pool;
+    if (stream->id == 0 || stream->phase != BERTH_STREAM_OPEN) {
+        return BERTH_OK;
+    }
+    /* The epoch closes first: work behind any free stamped with it is queued by now. */
+    uint64_t closed = pool->epoch++;
+    stream->recording++;
+    pool->totals.fence_records++;
+    berth_status status = BERTH_POOL_CALL(pool, fence_record, stream->fence, stream->native);
+    stream->recording--;
+    if (status == BERTH_OK) {
+        stream->fenced = berth_max(stream->fenced, closed);
+    }
+    return status;
+}
+
+berth_status berth_order_after(berth_stream *waiter, berth_stream *owner, uint64_t epoch)
+{
+    berth_pool *pool = waiter->pool;
+    if (berth_order_is_ready(waiter, owner, epoch)) {
+        return BERTH_OK;
+    }
+    if (epoch_needed(owner, epoch) > owner->fenced) {
+        BERTH_TRY(berth_order_fence(owner));
+    }
+    uint64_t covered = owner->fenced;
+    if (waiter->id == 0) {
+        pool->totals.host_waits++;
+        BERTH_TRY(BERTH_POOL_CALL(pool, fence_sync, owner->fence));
+        owner->done = berth_max(owner->done, covered);
+    } else {
+        pool->totals.stream_waits++;
+        BERTH_TRY(BERTH_POOL_CALL(pool, stream_wait, waiter->native, owner->fence));
+        size_t slot = owner->id % BERTH_WAITS_REMEMBERED;
+        waiter->waited[slot].id = owner->id;
+        waiter->waited[slot].epoch = covered;
+    }
+    return BERTH_OK;
+}
+
+berth_status berth_order_catch_up(berth_stream *waiter, berth_stream *owner)
+{
+    if (waiter == owner) {
+        return BERTH_OK;
+    }
+    BERTH_TRY(berth_order_fence(owner));
+    return berth_order_after(waiter, owner, owner->fenced);
+}
+
+static berth_status query(berth_stream *stream)
+{
+    uint64_t covered = stream->fenced;
+    bool done = false;
+    if (stream->done < covered) {
+        BERTH_TRY(BERTH_POOL_CALL(stream->pool, fence_query, stream->fence, &done));
+    }
+    if (done) {
+        stream->done = berth_max(stream->done, covered);
+    }
+    return BERTH_OK;
+}
+
+berth_status berth_order_poll(berth_stream *stream, uint64_t epoch)
+{
+    BERTH_TRY(query(stream));
+    /* A fence that is still pending stays put: moved on at every poll, it would never be done. */
+    if (stream->done == stream->fenced && epoch_needed(stream, epoch) > stream->done) {
+        BERTH_TRY(berth_order_fence(stream));
+        return query(stream);
+    }
+    return BERTH_OK;
+}

@@ -1,0 +1,119 @@
+/* Spans freed with work pending on several streams. No one stream may reuse such a span, so it
+ * waits in a queue until the work is done, or until a stream that needs room waits for the rest. */
+#include "pool/fast.h"
+
+/* Settling stops after this many spans that are still busy; younger ones are likely to be too. */
+#define MOST_BUSY_SPANS 16
+
+static void file_under(berth_pool *pool, berth_span *span, uint32_t stream_id, uint64_t epoch)
+{
+    span->kind = berth_kind(BERTH_SPAN_FREE, stream_id);
+    berth_span_file_free(pool, span, epoch, false);
+}
+
+void berth_pool_release(berth_pool *pool, berth_span *span, berth_users *users)
+{
+    uint32_t id = berth_span_stream_id(span);
+    if (users != NULL) {
+        berth_users_add(users, id);
+        id = berth_users_next(users, 0);
+        if (berth_users_next(users, id) != 0) {
+            berth_span_become(span, BERTH_SPAN_PARKED);
+            span->users = users;
+            span->epoch = pool->epoch;
+            span->next = NULL;
+            *pool->parked_tail = span;
+            pool->parked_tail = &span->next;
+            return;
+        }
+        berth_record_give(pool, users);
+    }
+    file_under(pool, span, id, pool->epoch);
+}
+
+static void unpark(berth_pool *pool, berth_span **link, uint32_t stream_id, uint64_t epoch)
+{
+    berth_span *span = *link;
+    *link = span->next;
+    if (*link == NULL) {
+        pool->parked_tail = link;
+    }
+    berth_record_give(pool, span->users);
+    file_under(pool, span, stream_id, epoch);
+}
+
+/* The span gets the present epoch, since only a fence behind the stream's waits stands for them. */
+static berth_status adopt(berth_stream *stream, berth_span **link)
+{
+    berth_pool *pool = stream->pool;
+    const berth_span *span = *link;
+    BERTH_EACH_USER(id, span->users) {
+        BERTH_TRY(berth_order_after(stream, pool->streams[id], span->epoch));
+    }
+    if (stream->may_vanish) {
+        BERTH_TRY(berth_order_fence(stream));
+    }
+    unpark(pool, link, stream->id, pool->epoch);
+    return BERTH_OK;
+}
+
+/* How many of the span's users `stream` would have to wait for; `*last` is one of them. */
+static unsigned count_pending(const berth_stream *stream, const berth_span *span, uint32_t *last)
+{
+    unsigned count = 0;
+    BERTH_EACH_USER(id, span->users) {
+        if (!berth_order_is_ready(stream, stream->pool->streams[id], span->epoch)) {
+            *last = id;
+            count++;
+        }
+    }
+    return count;
+}
+
+static berth_status poll_once(berth_stream *stream, const berth_span *span, berth_users *polled)
+{
+    BERTH_EACH_USER(id, span->users) {
+        berth_stream *user = stream->pool->streams[id];
+        if (!berth_users_have(polled, id) && !berth_order_is_ready(stream, user, span->epoch)) {
+            berth_users_add(polled, id);
+            BERTH_TRY(berth_order_poll(user, span->epoch));
+        }
+    }
+    return BERTH_OK;
+}
+
+berth_status berth_parked_settle(berth_stream *stream)
+{
+    berth_pool *pool = stream->pool;
+    berth_users polled = {{0}};
+    berth_span **link = &pool->parked;
+    for (unsigned busy = 0; *link != NULL && busy < MOST_BUSY_SPANS;) {
+        BERTH_TRY(poll_once(stream, *link, &polled));
+        uint32_t last = 0;
+        if (count_pending(berth_pool_host(pool), *link, &last) <= 1) {
+            unpark(pool, link, last != 0 ? last : stream->id, last != 0 ? (*link)->epoch : 0);
+        } else if (count_pending(stream, *link, &last) == 0) {
+            BERTH_TRY(adopt(stream, link));
+        } else {
+            link = &(*link)->next;
+            busy++;
+        }
+    }
+    return BERTH_OK;
+}
+
+berth_status berth_parked_adopt_oldest(berth_stream *stream)
+{
+    return adopt(stream, &stream->pool->parked);
+}
+
+berth_status berth_parked_adopt_all(berth_stream *stream)
+{
+    berth_pool *pool = stream->pool;
+    berth_span *const *newest = pool->parked_tail;
+    for (bool more = pool->parked != NULL; more;) {
+        more = &pool->parked->next != newest;
+        BERTH_TRY(adopt(stream, &pool->parked));
+    }
+    return BERTH_OK;
+}

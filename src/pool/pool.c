@@ -1,0 +1,109 @@
+/* The pool's start and end, its records and its accounts. */
+#include "pool/fast.h"
+
+#define FIRST_BUCKET_BITS 11
+#define LEAST_SLAB_RECORDS 128
+#define MOST_SLAB_RECORDS 16384
+
+typedef struct berth_slab {
+    struct berth_slab *next;
+    size_t bytes;
+} berth_slab;
+
+berth_status berth_pool_open(berth_pool *pool)
+{
+    pthread_mutex_init(&pool->slow_lock, NULL);
+    pool->epoch = 1;
+    pool->holes = &pool->holes_end;
+    pool->parked_tail = &pool->parked;
+    pool->bucket_shift = 64 - FIRST_BUCKET_BITS;
+    pool->buckets = berth_heap_alloc(pool->heap, sizeof(void *) << FIRST_BUCKET_BITS);
+    berth_stream *host = berth_heap_alloc(pool->heap, sizeof(*host));
+    pool->streams[0] = host;
+    if (pool->buckets == NULL || host == NULL) {
+        return BERTH_OUT_OF_HOST_MEMORY();
+    }
+    berth_bins_init(&host->bins);
+    host->pool = pool;
+    host->fast_pool = pool;
+    host->phase = BERTH_STREAM_OPEN;
+    host->fenced = UINT64_MAX;
+    host->done = UINT64_MAX;
+    pool->stream_count = 1;
+    return BERTH_OK;
+}
+
+void berth_pool_close(berth_pool *pool)
+{
+    berth_lock_take(&pool->lock);
+    pool->observer = NULL;
+    berth_pool_close_streams(pool);
+    berth_pages_close(pool);
+    berth_regions_close(pool);
+    berth_lock_give(&pool->lock);
+
+    while (pool->slabs != NULL) {
+        berth_slab *slab = pool->slabs;
+        pool->slabs = slab->next;
+        berth_heap_free(pool->heap, slab, slab->bytes);
+    }
+    for (size_t id = 0; id < BERTH_STREAM_SLOTS; id++) {
+        berth_heap_free(pool->heap, pool->streams[id], sizeof(berth_stream));
+    }
+    berth_heap_free(pool->heap, pool->buckets, berth_blocks_bucket_count(pool) * sizeof(void *));
+    berth_map_free(&pool->pages, pool->heap);
+    BERTH_ARRAY_FREE(pool->heap, &pool->regions);
+    BERTH_ARRAY_FREE(pool->heap, &pool->spare_pages);
+    BERTH_ARRAY_FREE(pool->heap, &pool->handles);
+    BERTH_ARRAY_FREE(pool->heap, &pool->runs);
+    BERTH_ARRAY_FREE(pool->heap, &pool->idle);
+    pthread_mutex_destroy(&pool->slow_lock);
+}
+
+berth_status berth_pool_stock(berth_pool *pool, size_t count)
+{
+    for (const berth_span *spare = pool->spare_records; spare != NULL && count > 0;
+         spare = spare->next) {
+        count--;
+    }
+    if (count == 0) {
+        return BERTH_OK;
+    }
+    count = berth_max(count, berth_min(LEAST_SLAB_RECORDS + pool->records / 32, MOST_SLAB_RECORDS));
+    size_t bytes = sizeof(berth_slab) + (count + 1) * sizeof(berth_span);
+    berth_slab *slab = berth_heap_alloc(pool->heap, bytes);
+    if (slab == NULL) {
+        return BERTH_OUT_OF_HOST_MEMORY();
+    }
+    *slab = (berth_slab){pool->slabs, bytes};
+    pool->slabs = slab;
+    pool->records += count;
+    berth_span *records =
+        berth_pointer(berth_round_up(berth_address(slab + 1), sizeof(berth_span)));
+    while (count > 0) {
+        berth_record_give(pool, &records[--count]);
+    }
+    return BERTH_OK;
+}
+
+void berth_pool_hold(berth_pool *pool, uint64_t gained_bytes, uint64_t lost_bytes)
+{
+    berth_stats *totals = &pool->totals;
+    totals->held_bytes += gained_bytes - lost_bytes;
+    totals->peak_held_bytes = berth_max(totals->peak_held_bytes, totals->held_bytes);
+}
+
+void berth_pool_note_mapping(berth_pool *pool, berth_event_kind kind, uint64_t handle,
+                             uint64_t address, uint64_t bytes)
+{
+    if (kind == BERTH_EVENT_MAP) {
+        pool->totals.mapped_bytes += bytes;
+    } else {
+        pool->totals.unmapped_bytes += bytes;
+    }
+    if (pool->observer != NULL) {
+        berth_event event = {
+            .kind = kind, .handle = handle, .address = berth_pointer(address), .bytes = bytes};
+        pool->observer(pool->observer_user, &event);
+    }
+}

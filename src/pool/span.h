@@ -1,0 +1,143 @@
+/* The pool's records.
+ *
+ * A region is one address reservation or one segment. Its spans tile it, in a chain between two
+ * edges. Every span's address and size are multiples of the grain, the device's alignment. */
+#ifndef BERTH_POOL_SPAN_H
+#define BERTH_POOL_SPAN_H
+#include "base/common.h"
+
+#include <berth/stream.h>
+
+typedef enum berth_span_state {
+    BERTH_SPAN_FREE,         /* in its stream's bins; other streams must wait for its epoch */
+    BERTH_SPAN_HOLE,         /* whole pages with nothing mapped; on the pool's list of holes */
+    BERTH_SPAN_EDGE,         /* ends a chain, and has no bytes */
+    BERTH_SPAN_CLAIMED,      /* free, but set aside by a request in progress */
+    BERTH_SPAN_CLAIMED_HOLE, /* the same, of a hole */
+    BERTH_SPAN_PARKED,       /* freed, with work pending on several streams */
+    BERTH_SPAN_SHARED,       /* lies under pieces */
+    BERTH_SPAN_PLAIN,        /* a block that the fast path can free */
+    BERTH_SPAN_MARKED,       /* any other block: it has `tag` and `users` */
+    BERTH_SPAN_PIECE         /* a marked block off the grain or behind a guard; in no chain */
+} berth_span_state;
+
+#define BERTH_STATE_BITS 8
+#define BERTH_STATE_MASK ((1U << BERTH_STATE_BITS) - 1)
+#define BERTH_STREAM_SLOTS (BERTH_MAX_STREAMS + 1)
+
+/* A set of streams, by id. */
+typedef struct berth_users {
+    uint64_t words[BERTH_STREAM_SLOTS / 64];
+} berth_users;
+
+typedef struct berth_span berth_span;
+
+struct berth_span {
+    uint64_t address; /* of a piece: the caller's, `front` bytes into its extent */
+    uint64_t bytes;
+    berth_span *left; /* of a piece: the first shared span under it */
+    union {
+        berth_span *right;
+        uint64_t front; /* piece */
+    };
+    berth_span *next; /* in a bin, the holes, the parked queue, a bucket, or the spare records */
+    union {
+        berth_span **link;  /* free, hole: the pointer that leads here */
+        berth_users *users; /* parked: all; marked, piece, shared: the others, or NULL */
+    };
+    union {
+        uint64_t epoch;     /* free, claimed, parked: the pool's, at the free */
+        uint64_t requested; /* blocks */
+        uint64_t sharers;   /* shared: the pieces that still lie on it */
+    };
+    uint32_t kind; /* the state and the stream, so that one comparison decides a merge */
+    union {
+        uint32_t bin; /* free */
+        berth_tag tag;
+    };
+};
+
+_Static_assert(sizeof(berth_span) == 64, "a span is one cache line");
+_Static_assert(sizeof(berth_users) == sizeof(berth_span), "both come from the same records");
+
+BERTH_INLINE uint32_t berth_kind(berth_span_state state, uint32_t stream_id)
+{
+    return stream_id << BERTH_STATE_BITS | state;
+}
+
+BERTH_INLINE berth_span_state berth_span_is(const berth_span *span)
+{
+    return (berth_span_state)(span->kind & BERTH_STATE_MASK);
+}
+
+BERTH_INLINE uint32_t berth_span_stream_id(const berth_span *span)
+{
+    return span->kind >> BERTH_STATE_BITS;
+}
+
+BERTH_INLINE void berth_span_become(berth_span *span, berth_span_state state)
+{
+    span->kind = berth_kind(state, berth_span_stream_id(span));
+}
+
+BERTH_INLINE uint64_t berth_span_end(const berth_span *span)
+{
+    return span->address + span->bytes;
+}
+
+/* Makes `tail` the part of `head` after its first `bytes`. Sets only its place in the chain. */
+BERTH_INLINE void berth_span_cut(berth_span *head, uint64_t bytes, berth_span *tail)
+{
+    tail->address = head->address + bytes;
+    tail->bytes = head->bytes - bytes;
+    tail->left = head;
+    tail->right = head->right;
+    tail->right->left = tail;
+    head->right = tail;
+    head->bytes = bytes;
+}
+
+/* Lists of spans end in a sentinel, not in NULL, so that linking and unlinking never branch. */
+BERTH_INLINE void berth_list_push(berth_span **head, berth_span *span)
+{
+    berth_span *second = *head;
+    span->next = second;
+    span->link = head;
+    second->link = &span->next;
+    *head = span;
+}
+
+BERTH_INLINE void berth_list_remove(berth_span *span)
+{
+    berth_span *next = span->next;
+    berth_span **link = span->link;
+    *link = next;
+    next->link = link;
+}
+
+static inline void berth_users_add(berth_users *users, uint32_t id)
+{
+    users->words[id / 64] |= UINT64_C(1) << id % 64;
+}
+
+static inline bool berth_users_have(const berth_users *users, uint32_t id)
+{
+    return (users->words[id / 64] >> id % 64 & 1) != 0;
+}
+
+/* The lowest id above `id`, or 0 if there is none. The host, id 0, never has work pending. */
+static inline uint32_t berth_users_next(const berth_users *users, uint32_t id)
+{
+    for (id++; id < BERTH_STREAM_SLOTS; id = (id | 63) + 1) {
+        uint64_t rest = users->words[id / 64] >> id % 64;
+        if (rest != 0) {
+            return id + (uint32_t)__builtin_ctzll(rest);
+        }
+    }
+    return 0;
+}
+
+#define BERTH_EACH_USER(id, users)                                                                 \
+    for (uint32_t id = berth_users_next(users, 0); (id) != 0; (id) = berth_users_next(users, id))
+
+#endif

@@ -1,0 +1,167 @@
+/* Adding and retiring streams. A retired stream keeps its id, its fence and its free spans, since
+ * blocks may still name it. Once its work is done, a new stream can take all three over. */
+#include "pool/pool.h"
+
+#include <sched.h>
+
+static bool has_blocks(const berth_stream *stream)
+{
+    for (const berth_span *block = berth_blocks_next(stream->pool, NULL); block != NULL;
+         block = berth_blocks_next(stream->pool, block)) {
+        berth_users users = berth_blocks_users(block);
+        if (berth_users_have(&users, stream->id)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* Records the fence for the last time. A stream that may vanish is there only while it has blocks,
+ * and without any its fence is up to date. */
+static berth_status seal(berth_stream *stream)
+{
+    return stream->may_vanish && !has_blocks(stream) ? BERTH_OK : berth_order_fence(stream);
+}
+
+static berth_status add_slot(berth_pool *pool, berth_stream **out)
+{
+    if (pool->stream_count == BERTH_STREAM_SLOTS) {
+        return BERTH_FAIL(BERTH_ERR_UNSUPPORTED,
+                          "a manager has at most %d streams, and a destroyed one counts until its "
+                          "work is done",
+                          BERTH_MAX_STREAMS);
+    }
+    berth_stream *stream = berth_heap_alloc(pool->heap, sizeof(*stream));
+    if (stream == NULL) {
+        return BERTH_OUT_OF_HOST_MEMORY();
+    }
+    berth_status status = BERTH_POOL_CALL(pool, fence_create, &stream->fence);
+    if (status != BERTH_OK) {
+        berth_heap_free(pool->heap, stream, sizeof(*stream));
+        return status;
+    }
+    berth_bins_init(&stream->bins);
+    stream->pool = pool;
+    stream->id = pool->stream_count++;
+    pool->streams[stream->id] = stream;
+    *out = stream;
+    return BERTH_OK;
+}
+
+static berth_status find_slot(berth_pool *pool, bool may_vanish, berth_stream **out)
+{
+    for (uint32_t id = 1; id < pool->stream_count; id++) {
+        berth_stream *stream = pool->streams[id];
+        if (stream->phase != BERTH_STREAM_RETIRED) {
+            continue;
+        }
+        BERTH_TRY(berth_order_poll(stream, stream->fenced));
+        /* Freeing an inherited block would fence a stream that was free to vanish. */
+        if (stream->done == stream->fenced && !(may_vanish && has_blocks(stream))) {
+            *out = stream;
+            return BERTH_OK;
+        }
+    }
+    return add_slot(pool, out);
+}
+
+berth_status berth_pool_add_stream(berth_pool *pool, void *const *native, bool may_vanish,
+                                   berth_stream **out)
+{
+    if (!berth_device_can(pool->device, BERTH_DEVICE_STREAMS)) {
+        return BERTH_FAIL(BERTH_ERR_UNSUPPORTED, "the device %s has no streams",
+                          pool->device->name);
+    }
+    berth_stream *stream = NULL;
+    BERTH_TRY(find_slot(pool, may_vanish, &stream));
+    void *handle = native != NULL ? *native : NULL;
+    if (native == NULL) {
+        BERTH_TRY(BERTH_POOL_CALL(pool, stream_create, &handle));
+    }
+    stream->native = handle;
+    stream->owned = native == NULL;
+    stream->may_vanish = may_vanish;
+    stream->fenced = pool->epoch++;
+    stream->done = stream->fenced;
+    memset(stream->waited, 0, sizeof(stream->waited));
+    stream->phase = BERTH_STREAM_OPEN;
+    stream->fast_pool = may_vanish ? NULL : pool;
+    *out = stream;
+    return BERTH_OK;
+}
+
+berth_status berth_pool_equip_host(berth_pool *pool)
+{
+    berth_stream *host = berth_pool_host(pool);
+    if (host->owned || !berth_device_can(pool->device, BERTH_DEVICE_STREAMS)) {
+        return BERTH_OK;
+    }
+    void *fence = NULL;
+    void *native = NULL;
+    BERTH_TRY(BERTH_POOL_CALL(pool, fence_create, &fence));
+    berth_failure failure;
+    berth_failure_keep(&failure, BERTH_POOL_CALL(pool, stream_create, &native));
+    if (failure.status == BERTH_OK && !host->owned) {
+        host->native = native;
+        host->fence = fence;
+        host->owned = true;
+        return BERTH_OK;
+    }
+    /* Either that failed, or another thread was first. */
+    if (failure.status == BERTH_OK) {
+        BERTH_POOL_CALL(pool, stream_destroy, native);
+    }
+    BERTH_POOL_CALL(pool, fence_destroy, fence);
+    return failure.status == BERTH_OK ? BERTH_OK : berth_failure_raise(&failure);
+}
+
+berth_status berth_pool_drain_host(berth_pool *pool)
+{
+    const berth_stream *host = berth_pool_host(pool);
+    if (!host->owned) {
+        return BERTH_OK;
+    }
+    pool->totals.fence_records++;
+    BERTH_TRY(BERTH_POOL_CALL(pool, fence_record, host->fence, host->native));
+    pool->totals.host_waits++;
+    return BERTH_POOL_CALL(pool, fence_sync, host->fence);
+}
+
+berth_status berth_pool_retire_stream(berth_stream *stream)
+{
+    berth_pool *pool = stream->pool;
+    BERTH_TRY(seal(stream));
+    stream->phase = BERTH_STREAM_CLOSING;
+    while (stream->recording != 0) {
+        berth_lock_give(&pool->lock);
+        sched_yield();
+        berth_lock_take(&pool->lock);
+    }
+    berth_status status =
+        stream->owned ? BERTH_POOL_CALL(pool, stream_destroy, stream->native) : BERTH_OK;
+    if (status == BERTH_OK) {
+        stream->fast_pool = NULL;
+    }
+    stream->phase = status == BERTH_OK ? BERTH_STREAM_RETIRED : BERTH_STREAM_OPEN;
+    return status;
+}
+
+void berth_pool_close_streams(berth_pool *pool)
+{
+    if (pool->stream_count == 0) {
+        return;
+    }
+    berth_pool_drain_host(pool);
+    for (uint32_t id = 1; id < pool->stream_count; id++) {
+        berth_stream *stream = pool->streams[id];
+        seal(stream);
+        berth_order_after(berth_pool_host(pool), stream, stream->fenced);
+    }
+    for (uint32_t id = berth_pool_host(pool)->owned ? 0 : 1; id < pool->stream_count; id++) {
+        berth_stream *stream = pool->streams[id];
+        if (stream->phase == BERTH_STREAM_OPEN && stream->owned) {
+            BERTH_POOL_CALL(pool, stream_destroy, stream->native);
+        }
+        BERTH_POOL_CALL(pool, fence_destroy, stream->fence);
+    }
+}
