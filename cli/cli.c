@@ -1,0 +1,156 @@
+#include "cli.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+static berth_status set_option(const cli_option *option, const char *value)
+{
+    if (option->flag != NULL) {
+        *option->flag = true;
+        return value == NULL ? BERTH_OK
+                             : berth_fail(BERTH_ERR_ARGUMENT, "%s takes no value", option->name);
+    }
+    if (value == NULL || value[0] == '\0' || strncmp(value, "--", 2) == 0) {
+        return berth_fail(BERTH_ERR_ARGUMENT, "%s needs a value", option->name);
+    }
+    if (option->text != NULL) {
+        *option->text = value;
+        return BERTH_OK;
+    }
+    if (berth_size_parse(value, option->size) != BERTH_OK) {
+        return berth_fail(BERTH_ERR_ARGUMENT, "%s: %s", option->name, berth_last_error());
+    }
+    return *option->size != 0 ? BERTH_OK
+                              : berth_fail(BERTH_ERR_ARGUMENT, "%s must be above 0", option->name);
+}
+
+/* Not getopt_long(): it accepts abbreviations, which a later option could make ambiguous. */
+berth_status cli_parse(int count, char **words, const cli_option *options, const char *what,
+                       const char **operand)
+{
+    bool options_ended = false;
+    *operand = NULL;
+    for (int i = 0; i < count; i++) {
+        const char *word = words[i];
+        if (options_ended || word[0] != '-' || word[1] == '\0') {
+            if (*operand != NULL) {
+                return berth_fail(BERTH_ERR_ARGUMENT, "give one %s, not both '%s' and '%s'", what,
+                                  *operand, word);
+            }
+            *operand = word;
+            continue;
+        }
+        if (strcmp(word, "--") == 0) {
+            options_ended = true;
+            continue;
+        }
+        size_t length = strcspn(word, "=");
+        const cli_option *option = options;
+        while (option->name != NULL &&
+               (strlen(option->name) != length || strncmp(option->name, word, length) != 0)) {
+            option++;
+        }
+        if (option->name == NULL) {
+            return berth_fail(BERTH_ERR_ARGUMENT, "unknown option '%.*s': see --help", (int)length,
+                              word);
+        }
+        const char *value = word[length] == '=' ? word + length + 1 : NULL;
+        if (value == NULL && option->flag == NULL && i + 1 < count) {
+            value = words[++i];
+        }
+        TRY(set_option(option, value));
+    }
+    return *operand != NULL ? BERTH_OK
+                            : berth_fail(BERTH_ERR_ARGUMENT, "no %s is given: see --help", what);
+}
+
+int cli_finish(berth_status status)
+{
+    if (fflush(stdout) != 0 || ferror(stdout)) {
+        status = cli_fail_errno(BERTH_ERR_IO, "standard output");
+    }
+    if (status != BERTH_OK) {
+        fprintf(stderr, "berth: %s\n", berth_last_error());
+    }
+    switch (status) {
+    case BERTH_OK:
+        return EXIT_DONE;
+    case BERTH_ERR_NO_MEMORY:
+        return EXIT_DOES_NOT_FIT;
+    case BERTH_ERR_ARGUMENT:
+    case BERTH_ERR_FORMAT:
+    case BERTH_ERR_UNSUPPORTED:
+        return EXIT_BAD_INPUT;
+    default:
+        return EXIT_SYSTEM;
+    }
+}
+
+berth_status cli_grow(void *items, size_t *room, size_t index, size_t item_bytes)
+{
+    if (index < *room) {
+        return BERTH_OK;
+    }
+    size_t new_room = 2 * index + 16;
+    char *memory = NULL;
+    memcpy(&memory, items, sizeof(memory));
+    memory = realloc(memory, new_room * item_bytes);
+    if (memory == NULL) {
+        return cli_fail_errno(BERTH_ERR_NO_HOST_MEMORY, "realloc");
+    }
+    memset(memory + *room * item_bytes, 0, (new_room - *room) * item_bytes);
+    memcpy(items, &memory, sizeof(memory));
+    *room = new_room;
+    return BERTH_OK;
+}
+
+berth_status cli_fail_errno(berth_status status, const char *what)
+{
+    return berth_fail(status, "%s: %s", what, strerror(errno));
+}
+
+/* The length of the valid UTF-8 character that starts here, or 0. */
+static size_t character_bytes(const unsigned char *at)
+{
+    if (at[0] < 0x80) {
+        return 1;
+    }
+    size_t length = 2 + (size_t)(at[0] >= 0xE0) + (size_t)(at[0] >= 0xF0);
+    uint32_t code = at[0] & (0x7FU >> length);
+    for (size_t i = 1; i < length; i++) {
+        if ((at[i] & 0xC0) != 0x80) {
+            return 0;
+        }
+        code = code << 6 | (at[i] & 0x3FU);
+    }
+    static const uint32_t least[] = {0, 0, 0x80, 0x800, 0x10000};
+    bool surrogate = code >= 0xD800 && code < 0xE000;
+    return at[0] >= 0xC0 && at[0] < 0xF8 && code >= least[length] && code <= 0x10FFFF && !surrogate
+               ? length
+               : 0;
+}
+
+/* A byte that is not UTF-8 is taken as Latin-1, so that the output is always valid JSON. */
+void cli_print_json_string(const char *text)
+{
+    putchar('"');
+    for (const unsigned char *at = (const unsigned char *)text; *at != '\0';) {
+        size_t length = character_bytes(at);
+        if (length == 0 || *at < ' ' || *at == '"' || *at == '\\') {
+            printf("\\u%04x", *at++);
+        } else {
+            fwrite(at, 1, length, stdout);
+            at += length;
+        }
+    }
+    putchar('"');
+}
+
+uint64_t cli_now_ns(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (uint64_t)now.tv_sec * 1000000000 + (uint64_t)now.tv_nsec;
+}

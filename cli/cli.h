@@ -1,0 +1,54 @@
+/* What the commands share. */
+#ifndef BERTH_CLI_H
+#define BERTH_CLI_H
+#include <berth/berth.h>
+
+#include <inttypes.h>
+#include <stdio.h>
+
+enum { EXIT_DONE = 0, EXIT_DOES_NOT_FIT = 1, EXIT_BAD_INPUT = 2, EXIT_SYSTEM = 3 };
+
+#define SIZE_TEXT(bytes) (berth_size_format(bytes).text)
+
+#define TRY(call)                                                                                  \
+    do {                                                                                           \
+        berth_status tried = (call);                                                               \
+        if (tried != BERTH_OK) {                                                                   \
+            return tried;                                                                          \
+        }                                                                                          \
+    } while (0)
+
+/* One of `flag`, `text` and `size` is set. A list of options ends with a NULL name. */
+typedef struct cli_option {
+    const char *name;
+    bool *flag;
+    const char **text;
+    uint64_t *size; /* above 0 */
+} cli_option;
+
+typedef struct cli_command {
+    const char *name, *summary, *help;
+    int (*run)(int count, char **words);
+} cli_command;
+
+extern const cli_command replay_command;
+
+/* Reads "--name VALUE", "--name=VALUE" and the one operand, which `what` names in messages. */
+berth_status cli_parse(int count, char **words, const cli_option *options, const char *what,
+                       const char **operand);
+
+/* Prints the thread's message if `status` is a failure, and returns the exit status for it. */
+int cli_finish(berth_status status);
+
+/* Grows the array that `*items` points to, zeroing what is new, until `index` is inside it. */
+berth_status cli_grow(void *items, size_t *room, size_t index, size_t item_bytes);
+#define CLI_GROW(items, room, index) cli_grow(&(items), &(room), index, sizeof(*(items)))
+
+/* Fails with the text of errno. */
+berth_status cli_fail_errno(berth_status status, const char *what);
+
+void cli_print_json_string(const char *text);
+
+uint64_t cli_now_ns(void);
+
+#endif

@@ -1,0 +1,164 @@
+/* `berth replay`: its options, its start and end, and its progress. */
+#include "replay.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#define ROWS_BETWEEN_LOOKS 64
+#define FIRST_PROGRESS_NS 1000000000
+#define NEXT_PROGRESS_NS 200000000
+#define MESSAGE_BYTES 1024
+
+typedef struct progress {
+    bool on_terminal, shown;
+    uint64_t rows, due_ns;
+} progress;
+
+static void show_progress(progress *state, const berth_trace_row *row)
+{
+    if (!state->on_terminal || ++state->rows % ROWS_BETWEEN_LOOKS != 0 ||
+        cli_now_ns() < state->due_ns) {
+        return;
+    }
+    fprintf(stderr, "\rreplaying line %" PRIu64, row->line);
+    if (row->file_bytes != 0) {
+        fprintf(stderr, " (%.0f%%)", 100.0 * (double)row->offset / (double)row->file_bytes);
+    }
+    state->shown = true;
+    state->due_ns = cli_now_ns() + NEXT_PROGRESS_NS;
+}
+
+static const char *trace_name(const replay *run)
+{
+    return strcmp(run->options.trace, "-") == 0 ? "standard input" : run->options.trace;
+}
+
+static berth_status play_rows(replay *run, berth_trace *trace, progress *state)
+{
+    run->row.struct_size = sizeof(run->row);
+    for (;;) {
+        TRY(berth_trace_next(trace, &run->row));
+        if (run->row.op == BERTH_TRACE_END) {
+            break;
+        }
+        berth_status status = replay_row(run);
+        if (status != BERTH_OK) {
+            return berth_fail(status, "%s:%" PRIu64 ": %s", trace_name(run), run->row.line,
+                              berth_last_error());
+        }
+        show_progress(state, &run->row);
+    }
+    berth_status status = replay_end(run);
+    return status == BERTH_OK ? BERTH_OK
+                              : berth_fail(status, "%s: %s", trace_name(run), berth_last_error());
+}
+
+static uint64_t measure_clock_ns(void)
+{
+    uint64_t least = UINT64_MAX;
+    for (int round = 0; round < 8; round++) {
+        const uint64_t reads = 64;
+        uint64_t start = cli_now_ns();
+        uint64_t end = start;
+        for (uint64_t i = 0; i < reads; i++) {
+            end = cli_now_ns();
+        }
+        least = (end - start) / reads < least ? (end - start) / reads : least;
+    }
+    return least;
+}
+
+static berth_status start(replay *run)
+{
+    run->simulated = strcmp(run->options.device, "sim") == 0;
+    run->clock_ns = measure_clock_ns();
+    TRY(berth_device_open(run->options.device, &run->device));
+    berth_manager_options options = {
+        .struct_size = sizeof(options),
+        .device = run->device,
+        .flags = run->options.no_vmm ? BERTH_MANAGER_NO_VIRTUAL_MEMORY : 0,
+        .capacity_bytes = run->options.capacity_bytes,
+    };
+    TRY(berth_manager_create(&options, &run->manager));
+    TRY(CLI_GROW(run->steps, run->step_room, 0));
+    TRY(verify_open(run));
+    return log_open(run);
+}
+
+static berth_status play(replay *run, berth_trace *trace)
+{
+    TRY(start(run));
+    progress state = {.on_terminal = isatty(STDERR_FILENO) != 0,
+                      .due_ns = cli_now_ns() + FIRST_PROGRESS_NS};
+    berth_status status = play_rows(run, trace, &state);
+    if (state.shown) {
+        fputs("\r\033[K", stderr);
+    }
+    char message[MESSAGE_BYTES];
+    snprintf(message, sizeof(message), "%s", berth_last_error());
+    TRY(log_close(run));
+    if (status == BERTH_OK || (status == BERTH_ERR_NO_MEMORY && run->options.json)) {
+        TRY(summary_print(run, status == BERTH_OK));
+    }
+    return berth_fail(status, "%s", message);
+}
+
+static void clean_up(replay *run)
+{
+    if (run->log != NULL) {
+        fclose(run->log);
+    }
+    berth_manager_destroy(run->manager);
+    verify_close(run);
+    berth_device_destroy(run->device);
+    for (size_t i = 0; i < run->stream_count; i++) {
+        free(run->streams[i].operands);
+        free(run->streams[i].waited_line);
+    }
+    free(run->streams);
+    free(run->blocks);
+    free(run->accesses);
+    free(run->steps);
+}
+
+static int run_replay(int count, char **words)
+{
+    replay run = {.options.device = "sim"};
+    const cli_option options[] = {
+        {"--device", .text = &run.options.device},
+        {"--capacity", .size = &run.options.capacity_bytes},
+        {"--verify", .flag = &run.options.verify},
+        {"--log", .text = &run.options.log},
+        {"--json", .flag = &run.options.json},
+        {"--no-vmm", .flag = &run.options.no_vmm},
+        {NULL},
+    };
+    berth_trace *trace = NULL;
+    berth_status status = cli_parse(count, words, options, "trace", &run.options.trace);
+    if (status == BERTH_OK) {
+        status = berth_trace_open(run.options.trace, &trace);
+    }
+    if (status == BERTH_OK) {
+        status = play(&run, trace);
+    }
+    int exit_status = cli_finish(status);
+    clean_up(&run);
+    berth_trace_close(trace);
+    return exit_status;
+}
+
+const cli_command replay_command = {
+    .name = "replay",
+    .summary = "run a trace of allocations, and report the memory that it needs",
+    .help = "usage: berth replay TRACE [OPTION]...\n\n"
+            "Runs a trace (CSV with the header op,id,size,stream; - is standard input) through\n"
+            "the manager, one row at a time, and reports the memory that it needs.\n\n"
+            "  --device NAME    sim (a model of a GPU; the default), host, cuda or cuda:N\n"
+            "  --capacity SIZE  the hard limit on held bytes, such as 512MiB or 1.5GiB\n"
+            "  --verify         write a pattern into every block, and check it before the free\n"
+            "  --log FILE       write every block's address, and every mapping, as CSV\n"
+            "  --json           print the result as one JSON object\n"
+            "  --no-vmm         use segments, as a device without virtual memory would\n",
+    .run = run_replay,
+};

@@ -1,0 +1,101 @@
+/* A replay: a trace driven through the public API one row at a time, as a live program would. */
+#ifndef BERTH_CLI_REPLAY_H
+#define BERTH_CLI_REPLAY_H
+#include "../cli.h"
+
+#include <stdatomic.h>
+
+#define REPLAY_TIMED_NS 4096
+
+typedef struct replay_options {
+    const char *trace, *device, *log;
+    uint64_t capacity_bytes;
+    bool verify, json, no_vmm;
+} replay_options;
+
+typedef struct replay_block {
+    void *address; /* NULL if the slot is unused */
+    uint64_t bytes;
+    uint64_t line; /* of its alloc row */
+    uint32_t stream;
+    uint32_t pending; /* its operand rows that no kernel has taken yet */
+    /* The latest write: its line is also its stamp, and 0 if there has been none. */
+    uint64_t written_line;
+    uint32_t writer;
+    bool written_by_replay; /* rather than by one of the trace's kernels */
+} replay_block;
+
+typedef struct replay_operand {
+    uint32_t slot;
+    bool writes;
+} replay_operand;
+
+typedef struct replay_stream {
+    berth_stream *stream;
+    replay_operand *operands; /* of its next kernel */
+    size_t operand_count, operand_room;
+    uint64_t *waited_line; /* by stream: the line at which this one last waited for it */
+    size_t waited_room;
+    uint8_t *staging; /* pinned; where --verify reads the device's bytes */
+} replay_stream;
+
+typedef struct replay_step {
+    uint64_t allocs, simulated_ns;
+} replay_step;
+
+typedef struct replay {
+    replay_options options;
+    berth_device *device;
+    berth_manager *manager;
+    bool simulated, has_kernels;
+    berth_trace_row row;
+
+    replay_block *blocks; /* by slot */
+    size_t block_room;
+    replay_stream *streams;
+    size_t stream_count, stream_room;
+    berth_sim_access *accesses; /* scratch */
+    size_t access_room;
+
+    replay_step *steps; /* the last one is still open */
+    size_t step_count, step_room;
+    uint64_t step_start_ns;
+    uint64_t clock_ns; /* what reading the clock adds to a timing */
+    uint64_t calls, call_ns, calls_by_ns[REPLAY_TIMED_NS];
+
+    FILE *log;
+    uint8_t *pattern;
+    atomic_bool mismatch_taken, mismatch_ready;
+    struct {
+        uint64_t alloc_line, line, offset;
+    } mismatch;
+} replay;
+
+/* rows.c */
+
+berth_status replay_row(replay *run);
+/* Checks the blocks that are still live, and waits for every stream. */
+berth_status replay_end(replay *run);
+
+/* verify.c: real bytes, for the devices that have them. */
+
+berth_status verify_open(replay *run);
+berth_status verify_write(replay *run, const replay_block *block, replay_stream *stream);
+berth_status verify_read(replay *run, const replay_block *block, replay_stream *stream);
+/* Fails if a read that has run so far found a wrong byte. */
+berth_status verify_outcome(replay *run);
+/* Every stream has finished. */
+void verify_close(replay *run);
+
+/* log.c */
+
+berth_status log_open(replay *run);
+/* Repeats the current row. `address` is that of an alloc. */
+berth_status log_row(replay *run, const char *op, void *address);
+berth_status log_close(replay *run);
+
+/* summary.c */
+
+berth_status summary_print(replay *run, bool fits);
+
+#endif

@@ -1,0 +1,230 @@
+/* What each row of a trace does.
+ *
+ * Besides the trace's kernels, the replay makes accesses of its own: a write after each alloc, and
+ * a read at each use and before each free. They are the patterns of --verify, and on sim they make
+ * hazards show in a trace that has no kernels. The trace knows nothing of them, so where it has no
+ * wait that orders them, the replay adds one. */
+#include "replay.h"
+
+static berth_status make_streams(replay *run, uint32_t index)
+{
+    TRY(CLI_GROW(run->streams, run->stream_room, index));
+    while (run->stream_count <= index) {
+        TRY(berth_stream_create(run->manager, &run->streams[run->stream_count].stream));
+        run->stream_count++;
+    }
+    return BERTH_OK;
+}
+
+static berth_status wait_for(replay *run, uint32_t index, uint32_t other)
+{
+    replay_stream *stream = &run->streams[index];
+    TRY(CLI_GROW(stream->waited_line, stream->waited_room, other));
+    stream->waited_line[other] = run->row.line;
+    return berth_stream_wait(run->manager, stream->stream, run->streams[other].stream);
+}
+
+static berth_status order_after_write(replay *run, const replay_block *block, uint32_t index)
+{
+    const replay_stream *stream = &run->streams[index];
+    bool ordered = block->written_line == 0 || block->writer == index ||
+                   (block->writer < stream->waited_room &&
+                    stream->waited_line[block->writer] > block->written_line);
+    return ordered ? BERTH_OK : wait_for(run, index, block->writer);
+}
+
+static bool makes_own_accesses(const replay *run)
+{
+    return run->options.verify || (run->simulated && !run->has_kernels);
+}
+
+static berth_sim_access sim_access(replay *run, replay_block *block, uint32_t stream, bool writes)
+{
+    berth_sim_access access = {block->address, block->bytes, .expect = block->written_line};
+    if (writes) {
+        access.stamp = run->row.line;
+        block->written_line = run->row.line;
+        block->writer = stream;
+    }
+    return access;
+}
+
+static berth_status launch(replay *run, uint32_t stream, uint64_t ns,
+                           const berth_sim_access *accesses, size_t count)
+{
+    return berth_sim_launch(run->device, berth_stream_native(run->streams[stream].stream), ns,
+                            accesses, count);
+}
+
+static berth_status own_access(replay *run, replay_block *block, uint32_t stream, bool writes)
+{
+    if (!makes_own_accesses(run)) {
+        return BERTH_OK;
+    }
+    TRY(order_after_write(run, block, stream));
+    berth_sim_access access = sim_access(run, block, stream, writes);
+    block->written_by_replay |= writes;
+    if (run->simulated) {
+        return launch(run, stream, 0, &access, 1);
+    }
+    return (writes ? verify_write : verify_read)(run, block, &run->streams[stream]);
+}
+
+static void count_call(replay *run, uint64_t start_ns)
+{
+    uint64_t ns = cli_now_ns() - start_ns;
+    ns = ns > run->clock_ns ? ns - run->clock_ns : 0;
+    run->calls++;
+    run->call_ns += ns;
+    run->calls_by_ns[ns < REPLAY_TIMED_NS ? ns : REPLAY_TIMED_NS - 1]++;
+}
+
+static berth_status replay_alloc(replay *run)
+{
+    const berth_trace_row *row = &run->row;
+    TRY(CLI_GROW(run->blocks, run->block_room, row->slot));
+    berth_alloc_options options = {
+        .struct_size = sizeof(options),
+        .stream = run->streams[row->stream].stream,
+        .alignment = row->alignment,
+    };
+    TRY(berth_tag_get(run->manager, row->tag, &options.tag));
+    void *address = NULL;
+    uint64_t start_ns = cli_now_ns();
+    TRY(options.alignment == 0 && options.tag == 0
+            ? berth_alloc(run->manager, row->bytes, options.stream, &address)
+            : berth_alloc_with(run->manager, row->bytes, &options, &address));
+    count_call(run, start_ns);
+
+    replay_block *block = &run->blocks[row->slot];
+    *block = (replay_block){address, row->bytes, row->line, .stream = row->stream};
+    run->steps[run->step_count].allocs++;
+    TRY(log_row(run, "alloc", address));
+    return own_access(run, block, row->stream, true);
+}
+
+static berth_status replay_free(replay *run)
+{
+    replay_block *block = &run->blocks[run->row.slot];
+    if (block->pending != 0) {
+        return berth_fail(BERTH_ERR_FORMAT,
+                          "block '%.60s' is freed before the kernel that it is an operand of",
+                          run->row.id);
+    }
+    TRY(own_access(run, block, run->row.stream, false));
+    uint64_t start_ns = cli_now_ns();
+    TRY(berth_free_on(run->manager, block->address, run->streams[run->row.stream].stream));
+    count_call(run, start_ns);
+    block->address = NULL;
+    return log_row(run, "free", NULL);
+}
+
+static berth_status replay_use(replay *run)
+{
+    replay_block *block = &run->blocks[run->row.slot];
+    TRY(berth_note_use(run->manager, block->address, run->streams[run->row.stream].stream));
+    /* Where there are kernels, they are the use. */
+    return run->has_kernels ? BERTH_OK : own_access(run, block, run->row.stream, false);
+}
+
+static berth_status replay_operand_row(replay *run)
+{
+    replay_stream *stream = &run->streams[run->row.stream];
+    TRY(CLI_GROW(stream->operands, stream->operand_room, stream->operand_count));
+    stream->operands[stream->operand_count++] =
+        (replay_operand){run->row.slot, run->row.op == BERTH_TRACE_WRITE};
+    run->blocks[run->row.slot].pending++;
+    run->has_kernels = true;
+    return BERTH_OK;
+}
+
+static berth_status replay_kernel(replay *run)
+{
+    uint32_t index = run->row.stream;
+    replay_stream *stream = &run->streams[index];
+    size_t count = stream->operand_count;
+    TRY(CLI_GROW(run->accesses, run->access_room, count));
+    run->has_kernels = true;
+    stream->operand_count = 0;
+    for (size_t i = 0; i < count; i++) {
+        replay_block *block = &run->blocks[stream->operands[i].slot];
+        block->pending--;
+        TRY(berth_note_use(run->manager, block->address, stream->stream));
+        if (block->written_by_replay) {
+            TRY(order_after_write(run, block, index));
+        }
+        if (run->simulated) {
+            run->accesses[i] = sim_access(run, block, index, stream->operands[i].writes);
+            block->written_by_replay &= !stream->operands[i].writes;
+        }
+    }
+    if (run->simulated) {
+        TRY(launch(run, index, run->row.ns, run->accesses, count));
+    }
+    return log_row(run, "kernel", NULL);
+}
+
+static berth_status replay_step_row(replay *run)
+{
+    TRY(CLI_GROW(run->steps, run->step_room, run->step_count + 1));
+    TRY(berth_step(run->manager));
+    if (run->simulated) {
+        berth_sim_stats sim = {.struct_size = sizeof(sim)};
+        TRY(berth_sim_get_stats(run->device, &sim));
+        run->steps[run->step_count].simulated_ns = sim.kernel_end_ns - run->step_start_ns;
+        run->step_start_ns = sim.kernel_end_ns;
+    }
+    run->step_count++;
+    return log_row(run, "step", NULL);
+}
+
+static berth_status carry_out(replay *run)
+{
+    const berth_trace_row *row = &run->row;
+    TRY(make_streams(run, row->stream > row->other ? row->stream : row->other));
+    switch (row->op) {
+    case BERTH_TRACE_ALLOC:
+        return replay_alloc(run);
+    case BERTH_TRACE_FREE:
+        return replay_free(run);
+    case BERTH_TRACE_READ:
+    case BERTH_TRACE_WRITE:
+        return replay_operand_row(run);
+    case BERTH_TRACE_KERNEL:
+        return replay_kernel(run);
+    case BERTH_TRACE_USE:
+        return replay_use(run);
+    case BERTH_TRACE_WAIT:
+        return wait_for(run, row->stream, row->other);
+    case BERTH_TRACE_STEP:
+        return replay_step_row(run);
+    case BERTH_TRACE_END:
+        break;
+    }
+    return BERTH_OK;
+}
+
+static berth_status check_outcome(replay *run)
+{
+    return run->simulated ? berth_sim_check(run->device) : verify_outcome(run);
+}
+
+berth_status replay_row(replay *run)
+{
+    TRY(carry_out(run));
+    return check_outcome(run);
+}
+
+berth_status replay_end(replay *run)
+{
+    for (size_t slot = 0; run->options.verify && slot < run->block_room; slot++) {
+        if (run->blocks[slot].address != NULL) {
+            TRY(own_access(run, &run->blocks[slot], run->blocks[slot].stream, false));
+        }
+    }
+    for (size_t i = 0; i < run->stream_count; i++) {
+        TRY(berth_stream_sync(run->manager, run->streams[i].stream));
+    }
+    TRY(check_outcome(run));
+    return berth_manager_check(run->manager);
+}

@@ -1,0 +1,151 @@
+/* The result of a replay, for people and as JSON. On sim it has no measured time, so it repeats. */
+#include "replay.h"
+
+static uint64_t median_call_ns(const replay *run)
+{
+    uint64_t ns = 0;
+    for (uint64_t seen = run->calls_by_ns[0]; 2 * seen < run->calls;) {
+        seen += run->calls_by_ns[++ns];
+    }
+    return ns;
+}
+
+static bool is_timed(const replay *run)
+{
+    return !run->simulated && run->calls != 0;
+}
+
+static berth_status get_tag(const replay *run, uint64_t tag, berth_tag_stats *stats)
+{
+    *stats = (berth_tag_stats){.struct_size = sizeof(*stats)};
+    return berth_tag_get_stats(run->manager, (berth_tag)tag, stats);
+}
+
+static void print_key(const char *key, uint64_t value)
+{
+    printf(", \"%s\": %" PRIu64, key, value);
+}
+
+#define PRINT_FIELD(record, field) print_key(#field, (record).field)
+
+static berth_status print_json_shortage(const replay *run)
+{
+    berth_shortage shortage = {.struct_size = sizeof(shortage)};
+    TRY(berth_manager_get_shortage(run->manager, &shortage));
+    printf(", \"shortage\": {\"line\": %" PRIu64, run->row.line);
+    PRINT_FIELD(shortage, requested_bytes);
+    PRINT_FIELD(shortage, live_bytes);
+    PRINT_FIELD(shortage, held_bytes);
+    PRINT_FIELD(shortage, pinned_bytes);
+    PRINT_FIELD(shortage, largest_gap_bytes);
+    fputs(", \"holders\": [", stdout);
+    for (size_t i = 0; i < BERTH_SHORTAGE_HOLDERS && shortage.holders[i].bytes != 0; i++) {
+        printf("%s{\"bytes\": %" PRIu64 ", \"tag\": ", i == 0 ? "" : ", ",
+               shortage.holders[i].bytes);
+        cli_print_json_string(shortage.holders[i].tag_name);
+        putchar('}');
+    }
+    fputs("]}", stdout);
+    return BERTH_OK;
+}
+
+static berth_status print_json_tags(const replay *run, uint64_t count)
+{
+    fputs(", \"tags\": [", stdout);
+    for (uint64_t tag = 1; tag <= count; tag++) {
+        berth_tag_stats stats;
+        TRY(get_tag(run, tag, &stats));
+        printf("%s{\"name\": ", tag == 1 ? "" : ", ");
+        cli_print_json_string(stats.name);
+        PRINT_FIELD(stats, live_bytes);
+        PRINT_FIELD(stats, peak_live_bytes);
+        putchar('}');
+    }
+    putchar(']');
+    return BERTH_OK;
+}
+
+static void print_json_steps(const replay *run)
+{
+    fputs(", \"steps\": [", stdout);
+    for (size_t i = 0; i < run->step_count; i++) {
+        /* The pool serves every allocation, so none is planned. */
+        printf("%s{\"allocs\": %" PRIu64 ", \"planned_allocs\": 0", i == 0 ? "" : ", ",
+               run->steps[i].allocs);
+        if (run->simulated) {
+            PRINT_FIELD(run->steps[i], simulated_ns);
+        }
+        putchar('}');
+    }
+    putchar(']');
+}
+
+static berth_status print_json(const replay *run, const berth_stats *stats, bool fits)
+{
+    printf("{\"fits\": %s, \"device\": ", fits ? "true" : "false");
+    cli_print_json_string(berth_device_get_table(run->device)->name);
+    PRINT_FIELD(*stats, capacity_bytes);
+    PRINT_FIELD(*stats, peak_live_bytes);
+    PRINT_FIELD(*stats, peak_held_bytes);
+    PRINT_FIELD(*stats, live_bytes);
+    PRINT_FIELD(*stats, held_bytes);
+    PRINT_FIELD(*stats, allocs);
+    PRINT_FIELD(*stats, frees);
+    PRINT_FIELD(*stats, mapped_bytes);
+    PRINT_FIELD(*stats, remapped_bytes);
+    PRINT_FIELD(*stats, driver_calls);
+    if (is_timed(run)) {
+        print_key("median_call_ns", median_call_ns(run));
+        print_key("mean_call_ns", run->call_ns / run->calls);
+    }
+    if (!fits) {
+        TRY(print_json_shortage(run));
+    }
+    TRY(print_json_tags(run, stats->tags));
+    print_json_steps(run);
+    puts("}");
+    return BERTH_OK;
+}
+
+static const char *plural(uint64_t count)
+{
+    return count == 1 ? "" : "s";
+}
+
+static void print_text(const replay *run, const berth_stats *stats)
+{
+    printf("replayed     %" PRIu64 " allocation%s, %zu stream%s and %zu step%s on %s%s\n",
+           stats->allocs, plural(stats->allocs), run->stream_count, plural(run->stream_count),
+           run->step_count, plural(run->step_count), berth_device_get_table(run->device)->name,
+           run->options.verify ? ", verified" : "");
+    printf("peak live    %s\n", SIZE_TEXT(stats->peak_live_bytes));
+    printf("peak held    %s", SIZE_TEXT(stats->peak_held_bytes));
+    if (stats->peak_live_bytes != 0) {
+        printf(", %.2f%% over live",
+               100 * ((double)stats->peak_held_bytes / (double)stats->peak_live_bytes - 1));
+    }
+    if (stats->capacity_bytes != 0) {
+        printf(", under a capacity of %s", SIZE_TEXT(stats->capacity_bytes));
+    }
+    printf("\nmapped       %s in all, %s of it moved from idle addresses\n",
+           SIZE_TEXT(stats->mapped_bytes), SIZE_TEXT(stats->remapped_bytes));
+    if (is_timed(run)) {
+        printf("time a call  %" PRIu64 " ns median; %" PRIu64 " ns mean, with the mapping\n",
+               median_call_ns(run), run->call_ns / run->calls);
+    }
+    if (run->simulated && run->has_kernels && run->step_count != 0) {
+        printf("last step    %.3f ms, modelled\n",
+               (double)run->steps[run->step_count - 1].simulated_ns / 1e6);
+    }
+}
+
+berth_status summary_print(replay *run, bool fits)
+{
+    berth_stats stats = {.struct_size = sizeof(stats)};
+    TRY(berth_manager_get_stats(run->manager, &stats));
+    if (run->options.json) {
+        return print_json(run, &stats, fits);
+    }
+    print_text(run, &stats);
+    return BERTH_OK;
+}

@@ -1,0 +1,191 @@
+/* Reading traces. */
+#include "base/names.h"
+#include "formats/csv.h"
+
+#include <berth/trace.h>
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+enum { COLUMN_OP, COLUMN_ID, COLUMN_SIZE, COLUMN_STREAM, COLUMN_NS, COLUMN_ALIGN, COLUMN_TAG };
+
+static const berth_csv_schema schema = {
+    .kind = "a trace",
+    .header = "op,id,size,stream",
+    .required = 3,
+    .columns = {"op", "id", "size", "stream", "ns", "align", "tag"},
+};
+
+static const char *const op_names[] = {
+    [BERTH_TRACE_ALLOC] = "alloc", [BERTH_TRACE_FREE] = "free",     [BERTH_TRACE_READ] = "read",
+    [BERTH_TRACE_WRITE] = "write", [BERTH_TRACE_KERNEL] = "kernel", [BERTH_TRACE_USE] = "use",
+    [BERTH_TRACE_WAIT] = "wait",   [BERTH_TRACE_STEP] = "step",
+};
+
+typedef struct live_block {
+    uint64_t bytes, line;
+    uint32_t stream;
+} live_block;
+
+struct berth_trace {
+    berth_names ids, streams;
+    BERTH_ARRAY(live_block) blocks; /* by slot */
+    berth_csv csv;
+};
+
+berth_status berth_trace_open(const char *path, berth_trace **out)
+{
+    BERTH_REQUIRE(path);
+    BERTH_REQUIRE(out);
+    berth_trace *trace = calloc(1, sizeof(*trace));
+    if (trace == NULL) {
+        return BERTH_OUT_OF_HOST_MEMORY();
+    }
+    berth_status status = berth_csv_open(&trace->csv, path, &schema);
+    if (status != BERTH_OK) {
+        berth_trace_close(trace);
+        return status;
+    }
+    *out = trace;
+    return BERTH_OK;
+}
+
+void berth_trace_close(berth_trace *trace)
+{
+    if (trace != NULL) {
+        berth_names_free(&trace->ids, &trace->csv.heap);
+        berth_names_free(&trace->streams, &trace->csv.heap);
+        BERTH_ARRAY_FREE(&trace->csv.heap, &trace->blocks);
+        berth_csv_close(&trace->csv);
+        free(trace);
+    }
+}
+
+/* Leaves `*stream` alone if the cell is empty. A stream's name is any text, but a whole number is
+ * the same stream however it is spelled: a spreadsheet may write 1 in one column and 1.0 in
+ * another. */
+static berth_status read_stream(berth_trace *trace, size_t column, const char *otherwise,
+                                uint32_t *stream)
+{
+    const char *name = berth_csv_cell(&trace->csv, column);
+    name = name[0] != '\0' ? name : otherwise;
+    if (name == NULL) {
+        return BERTH_OK;
+    }
+    uint32_t known = berth_names_find(&trace->streams, name);
+    char digits[24];
+    uint64_t number = 0;
+    if (known == BERTH_NO_NAME && berth_csv_number(&trace->csv, column, &number) == BERTH_OK) {
+        snprintf(digits, sizeof(digits), "%" PRIu64, number);
+        name = digits;
+        known = berth_names_find(&trace->streams, name);
+    }
+    if (known != BERTH_NO_NAME) {
+        *stream = known;
+        return BERTH_OK;
+    }
+    return berth_names_add(&trace->streams, &trace->csv.heap, name, stream);
+}
+
+static berth_status read_optional_number(const berth_csv *csv, size_t column, uint64_t *value)
+{
+    return berth_csv_cell(csv, column)[0] != '\0' ? berth_csv_number(csv, column, value) : BERTH_OK;
+}
+
+static berth_status read_alloc(berth_trace *trace, berth_trace_row *row)
+{
+    berth_csv *csv = &trace->csv;
+    uint32_t slot = berth_names_find(&trace->ids, row->id);
+    if (slot != BERTH_NO_NAME) {
+        return BERTH_CSV_FAIL(csv, "block '%.60s' is still live: it was allocated on line %" PRIu64,
+                              row->id, trace->blocks.items[slot].line);
+    }
+    BERTH_TRY(berth_csv_number(csv, COLUMN_SIZE, &row->bytes));
+    BERTH_TRY(read_optional_number(csv, COLUMN_ALIGN, &row->alignment));
+    if (row->alignment != 0 &&
+        (!berth_is_power_of_two(row->alignment) || row->alignment > BERTH_MAX_BYTES)) {
+        return BERTH_CSV_FAIL(csv, "column 'align': %" PRIu64 " is not a power of two up to %s",
+                              row->alignment, BERTH_SIZE(BERTH_MAX_BYTES));
+    }
+    row->tag = berth_csv_cell(csv, COLUMN_TAG);
+    BERTH_TRY(read_stream(trace, COLUMN_STREAM, "0", &row->stream));
+    BERTH_TRY(BERTH_ARRAY_RESERVE(&csv->heap, &trace->blocks, trace->ids.all.count + 1));
+    BERTH_TRY(berth_names_add(&trace->ids, &csv->heap, row->id, &row->slot));
+    trace->blocks.items[row->slot] = (live_block){row->bytes, row->line, row->stream};
+    return BERTH_OK;
+}
+
+static berth_status read_block_row(berth_trace *trace, berth_trace_row *row)
+{
+    row->slot = berth_names_find(&trace->ids, row->id);
+    if (row->slot == BERTH_NO_NAME) {
+        return BERTH_CSV_FAIL(&trace->csv,
+                              "%s of block '%.60s', which was never allocated or is freed already",
+                              op_names[row->op], row->id);
+    }
+    const live_block *block = &trace->blocks.items[row->slot];
+    row->bytes = block->bytes;
+    row->stream = block->stream;
+    BERTH_TRY(
+        read_stream(trace, COLUMN_STREAM, row->op == BERTH_TRACE_FREE ? NULL : "0", &row->stream));
+    if (row->op == BERTH_TRACE_FREE) {
+        berth_names_remove(&trace->ids, &trace->csv.heap, row->slot);
+    }
+    return BERTH_OK;
+}
+
+static berth_status read_row(berth_trace *trace, berth_trace_row *row)
+{
+    const berth_csv *csv = &trace->csv;
+    const char *op = berth_csv_cell(csv, COLUMN_OP);
+    for (size_t i = 1; i < BERTH_COUNT(op_names) && row->op == BERTH_TRACE_END; i++) {
+        row->op = strcasecmp(op, op_names[i]) == 0 ? (berth_trace_op)i : BERTH_TRACE_END;
+    }
+    row->id = berth_csv_cell(csv, COLUMN_ID);
+    switch (row->op) {
+    case BERTH_TRACE_END:
+        return BERTH_CSV_FAIL(csv,
+                              "column 'op': '%.60s' is not one of alloc, free, read, write, "
+                              "kernel, use, wait and step",
+                              op);
+    case BERTH_TRACE_STEP:
+        return BERTH_OK;
+    case BERTH_TRACE_KERNEL:
+        BERTH_TRY(read_optional_number(csv, COLUMN_NS, &row->ns));
+        return read_stream(trace, COLUMN_STREAM, "0", &row->stream);
+    default:
+        break;
+    }
+    if (row->id[0] == '\0') {
+        return BERTH_CSV_FAIL(csv, "column 'id' is empty, and %s needs one", op_names[row->op]);
+    }
+    if (row->op == BERTH_TRACE_WAIT) {
+        BERTH_TRY(read_stream(trace, COLUMN_STREAM, "0", &row->stream));
+        return read_stream(trace, COLUMN_ID, NULL, &row->other);
+    }
+    return row->op == BERTH_TRACE_ALLOC ? read_alloc(trace, row) : read_block_row(trace, row);
+}
+
+berth_status berth_trace_next(berth_trace *trace, berth_trace_row *row)
+{
+    BERTH_REQUIRE(trace);
+    BERTH_REQUIRE(row);
+    berth_csv *csv = &trace->csv;
+    bool found = false;
+    do {
+        BERTH_TRY(berth_csv_next(csv, &found));
+    } while (found && berth_csv_cell(csv, COLUMN_OP)[0] == '#');
+    berth_trace_row next = {
+        .id = "",
+        .tag = "",
+        .line = csv->line,
+        .offset = csv->text.offset,
+        .file_bytes = csv->text.file_bytes,
+    };
+    if (found) {
+        BERTH_TRY(read_row(trace, &next));
+    }
+    return berth_struct_write(row, &next, sizeof(next), "berth_trace_row");
+}
