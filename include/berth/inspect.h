@@ -22,7 +22,7 @@ typedef struct berth_stats {
     uint64_t steps;
     uint64_t mapped_bytes;   /* pages and segments that appeared at an address, remaps included */
     uint64_t unmapped_bytes; /* and those that left one */
-    uint64_t remapped_bytes;
+    uint64_t remapped_bytes; /* idle pages moved, and idle segments traded for larger ones */
     uint64_t driver_calls;  /* of the device's table, for memory and for ordering */
     uint64_t fence_records; /* of those: fences recorded, */
     uint64_t stream_waits;  /* streams made to wait, */

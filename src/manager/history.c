@@ -1,4 +1,4 @@
-/* Steps, and giving memory back: on request, and after a burst.
+/* How much to hold: the record of recent steps, when to grow, and when to give memory back.
  *
  * The manager shrinks only when the peak of live bytes has fallen. So steps that repeat never set
  * it off, however much their fragmentation makes it hold. */
@@ -10,6 +10,32 @@
 #define MOST_ROUNDS_PER_SLOT 256
 /* Steps count as no longer marked once one has taken this many ticks more than is usual. */
 #define UNMARKED_TICKS 256
+
+/* Held bytes may pass the live peak by a share, the slack, before idle pages are moved instead.
+ * Remapping that goes on widens the slack, so it dies out. A capacity is a budget to be used. */
+#define LEAST_SLACK 0.01
+#define LEAST_SLACK_UNDER_CAPACITY 1.0
+#define SLACK_PER_RESTLESS_ROUND 0.05
+#define SLACK_AT_ONE_TURNOVER 0.1 /* once the peak's worth has moved; it rises by the 4th power */
+#define MOST_SLACK 8.0
+#define SLACK_PAGES 2
+
+uint64_t berth_history_growth_allowed(const berth_manager *manager, uint64_t bytes)
+{
+    const berth_pool *pool = &manager->pool;
+    const berth_history *history = &manager->history;
+    uint64_t peak = berth_max(berth_history_peak(manager), pool->live_bytes + bytes);
+    double turnover =
+        (double)(pool->totals.remapped_bytes - history->remapped_at_shrink) / (double)peak;
+    double slack = pool->capacity_bytes == UINT64_MAX ? LEAST_SLACK : LEAST_SLACK_UNDER_CAPACITY;
+    slack += SLACK_PER_RESTLESS_ROUND * (double)history->restless_rounds;
+    slack += SLACK_AT_ONE_TURNOVER * turnover * turnover * turnover * turnover;
+    if (slack >= MOST_SLACK) {
+        return UINT64_MAX;
+    }
+    uint64_t allowed = peak + (uint64_t)((double)peak * slack) + SLACK_PAGES * pool->page_bytes;
+    return berth_excess(allowed, pool->totals.held_bytes);
+}
 
 void berth_history_fold(berth_manager *manager)
 {
@@ -42,11 +68,17 @@ static berth_status give_back(berth_manager *manager, uint64_t keep_bytes, uint6
     return berth_manager_end_slow(manager, status);
 }
 
-static void end_round(berth_manager *manager)
+/* Closes the round, and returns the window's peak. */
+static uint64_t advance_window(berth_manager *manager)
 {
-    berth_pool *pool = &manager->pool;
+    const berth_pool *pool = &manager->pool;
     berth_history *history = &manager->history;
     berth_history_fold(manager);
+    history->restless_rounds += pool->totals.remapped_bytes != history->remapped_at_round &&
+                                history->high_bytes == history->high_at_round;
+    history->remapped_at_round = pool->totals.remapped_bytes;
+    history->high_at_round = history->high_bytes;
+
     uint64_t recent = 0;
     for (size_t i = 0; i < BERTH_WINDOW_SLOTS; i++) {
         recent = berth_max(recent, history->peaks[i]);
@@ -56,6 +88,14 @@ static void end_round(berth_manager *manager)
         history->slot = (history->slot + 1) % BERTH_WINDOW_SLOTS;
         history->peaks[history->slot] = 0;
     }
+    return recent;
+}
+
+static void end_round(berth_manager *manager)
+{
+    berth_pool *pool = &manager->pool;
+    berth_history *history = &manager->history;
+    uint64_t recent = advance_window(manager);
     /* A burst that comes back is part of the program's rhythm, so the window widens to span it. */
     if (history->given_up_bytes != 0 && !stands_out(pool, history->given_up_bytes, recent)) {
         history->given_up_bytes = 0;
@@ -68,9 +108,11 @@ static void end_round(berth_manager *manager)
     uint64_t burst = history->high_bytes;
     history->high_bytes = recent;
     uint64_t keep_bytes = berth_round_up(recent, pool->page_bytes);
+    berth_manager_gate(manager);
     if (give_back(manager, keep_bytes, recent) == BERTH_OK) {
         history->given_up_bytes = burst;
-        history->remapped_bytes = pool->totals.remapped_bytes;
+        history->remapped_at_shrink = pool->totals.remapped_bytes;
+        history->restless_rounds = 0;
     } else {
         /* Nobody asked for this, so nobody hears that it failed. The next round tries again. */
         history->high_bytes = berth_max(history->high_bytes, burst);

@@ -17,7 +17,8 @@ typedef struct berth_history {
     uint64_t rounds_per_slot, rounds_in_slot;
     uint64_t high_bytes;     /* the peak since the last shrink */
     uint64_t given_up_bytes; /* the peak that the last shrink gave up on; 0 once it has come back */
-    uint64_t remapped_bytes; /* the pool's total at the last shrink */
+    uint64_t remapped_at_shrink, remapped_at_round, high_at_round; /* the pool's total; the peak */
+    uint64_t restless_rounds; /* since the last shrink: those that remapped, with no new peak */
     uint64_t next_tick;      /* in allocations */
     uint64_t ticks_in_step, most_ticks_in_step;
 } berth_history;
@@ -95,6 +96,8 @@ static inline berth_stream *berth_stream_public(berth_stream *stream)
 
 /* shortage.c */
 
+/* Whether the capacity calls for placing each block by a search, rather than from the bins. */
+bool berth_shortage_needs_care(const berth_manager *manager);
 /* A claimed span for the request, by whatever means. Slow; unlocks. */
 berth_status berth_shortage_find_room(berth_manager *manager, const berth_request *request,
                                       bool long_lived, berth_span **out);
@@ -111,6 +114,14 @@ berth_status berth_report_shortage(berth_manager *manager, berth_stream *stream,
 
 /* history.c */
 
+/* The peak of live bytes since the manager last shrank. */
+static inline uint64_t berth_history_peak(const berth_manager *manager)
+{
+    return berth_max(manager->history.high_bytes, manager->pool.recent_peak_bytes);
+}
+
+/* How much more may be held for a request before idle memory is the better source. */
+uint64_t berth_history_growth_allowed(const berth_manager *manager, uint64_t bytes);
 /* Moves the pool's recent peak into the totals and the window. */
 void berth_history_fold(berth_manager *manager);
 /* The upkeep that is due every so many allocations. Unlocks. */

@@ -2,13 +2,11 @@
  * `span` NULL if it cannot help. */
 #include "manager/manager.h"
 
-#include <stdlib.h>
-
-/* Without a capacity, held bytes may pass the live peak by this share before idle pages are moved
- * instead. The share grows with the bytes moved so far, so a step that repeats stops remapping. */
-#define LEAST_SLACK 0.01
-#define SLACK_PER_TURNOVER 0.08
-#define SLACK_PAGES 2
+/* Each block is placed with care while live bytes are within this share and this many pages of the
+ * capacity; and in the first allocations, which fix the layout before the peak is known. */
+#define NEAR_SHARE 8
+#define NEAR_PAGES 16
+#define FIRST_ALLOCS 16384
 
 /* A new segment is this share of what is held, within the bounds of a page and this size. */
 #define SEGMENT_SHARE 8
@@ -21,21 +19,20 @@ typedef struct attempt {
     berth_span *span;
 } attempt;
 
-/* How much more may be held before idle memory is the better source. */
+bool berth_shortage_needs_care(const berth_manager *manager)
+{
+    const berth_pool *pool = &manager->pool;
+    if (!pool->has_pages || pool->capacity_bytes == UINT64_MAX) {
+        return false;
+    }
+    uint64_t margin = pool->capacity_bytes / NEAR_SHARE + NEAR_PAGES * pool->page_bytes;
+    return pool->allocs < FIRST_ALLOCS ||
+           berth_history_peak(manager) + margin > pool->capacity_bytes;
+}
+
 static uint64_t growth_allowed(const attempt *a)
 {
-    const berth_pool *pool = a->pool;
-    const berth_history *history = &a->manager->history;
-    uint64_t peak = berth_max(berth_max(history->high_bytes, pool->recent_peak_bytes),
-                              pool->live_bytes + a->request->bytes);
-    double turnover =
-        (double)(pool->totals.remapped_bytes - history->remapped_bytes) / (double)peak;
-    double slack = LEAST_SLACK + SLACK_PER_TURNOVER * turnover * turnover;
-    if (slack >= SEGMENT_SHARE) {
-        return UINT64_MAX;
-    }
-    uint64_t allowed = peak + (uint64_t)((double)peak * slack) + SLACK_PAGES * pool->page_bytes;
-    return berth_excess(allowed, pool->totals.held_bytes);
+    return berth_history_growth_allowed(a->manager, a->request->bytes);
 }
 
 /* Takes the place, mapping its holes with up to `new_bytes` of new pages before idle ones. */
@@ -78,6 +75,19 @@ static berth_extent closest_fit(const attempt *a, bool only_if_ready)
         }
     }
     return best;
+}
+
+/* Remapping wins back every idle page, so what decides whether a program fits is the bytes stranded
+ * in partly used ones. The bins know only what is mapped, and strand more than this search does. */
+static berth_status pack_tightly(attempt *a)
+{
+    if (!berth_shortage_needs_care(a->manager)) {
+        return BERTH_OK;
+    }
+    berth_extent place;
+    BERTH_TRY(berth_parked_settle(a->request->stream));
+    BERTH_TRY(berth_search_tightest(a->pool, a->request, &place));
+    return occupy(a, place, growth_allowed(a), BERTH_QUICK);
 }
 
 static berth_status reuse_ready(attempt *a)
@@ -246,8 +256,15 @@ static berth_status refuse_if_hopeless(const attempt *a)
 static berth_status try_remedies(attempt *a, bool long_lived)
 {
     static berth_status (*const remedies[])(attempt *) = {
-        place_long_lived,         reuse_ready,  reuse_finished, grow_if_preferred,
-        reuse_from_other_streams, reuse_parked, grow_or_remap,  try_everything,
+        place_long_lived,         /* skipped for other blocks */
+        pack_tightly,             /* only under a capacity */
+        reuse_ready,              /* a free range that needs no wait, */
+        reuse_finished,           /* or needs none once the device has been asked */
+        grow_if_preferred,        /* only on request */
+        reuse_from_other_streams, /* a free range after a wait */
+        reuse_parked,             /* or after several */
+        grow_or_remap,            /* new pages, and idle ones */
+        try_everything,           /* all of those again, with no bound on the search */
     };
     berth_status status = BERTH_OK;
     for (size_t i = long_lived ? 0 : 1; i < BERTH_COUNT(remedies) && a->span == NULL; i++) {

@@ -9,18 +9,9 @@ static int highest_first(const void *a, const void *b)
     return berth_compare(((const berth_extent *)b)->start, ((const berth_extent *)a)->start);
 }
 
-/* Long runs are the ones that can serve a request without any mapping, so they are spent last. */
-static int shortest_first(const void *a, const void *b)
-{
-    const berth_extent *x = a;
-    const berth_extent *y = b;
-    int by_length = berth_compare(x->end - x->start, y->end - y->start);
-    return by_length != 0 ? by_length : highest_first(a, b);
-}
-
-/* Adds idle pages to the claims in pool->idle, taking their bytes off `*wanted`. */
-static berth_status claim_idle(berth_pool *pool, uint64_t *wanted, berth_effort effort,
-                               int (*preference)(const void *, const void *))
+/* Adds idle pages to the claims in pool->idle, taking their bytes off `*wanted`. The highest go
+ * first, which keeps the memory in use close together. */
+static berth_status claim_idle(berth_pool *pool, uint64_t *wanted, berth_effort effort)
 {
     if (*wanted == 0) {
         return BERTH_OK;
@@ -35,7 +26,7 @@ static berth_status claim_idle(berth_pool *pool, uint64_t *wanted, berth_effort 
         }
     }
     if (with_pages > 1) {
-        qsort(pool->runs.items, with_pages, sizeof(berth_extent), preference);
+        qsort(pool->runs.items, with_pages, sizeof(berth_extent), highest_first);
     }
     for (size_t i = 0; i < with_pages && *wanted != 0; i++) {
         berth_extent run = pool->runs.items[i];
@@ -199,7 +190,7 @@ static berth_status gather(berth_pool *pool, uint64_t missing, uint64_t new_byte
     uint64_t fresh = berth_round_down(berth_min(new_bytes, room), page) + spare_bytes(pool);
     fresh = berth_min(fresh, missing);
     uint64_t short_by = missing - fresh;
-    BERTH_TRY(claim_idle(pool, &short_by, effort, shortest_first));
+    BERTH_TRY(claim_idle(pool, &short_by, effort));
     fresh += short_by;
     if (berth_excess(fresh, spare_bytes(pool)) > room) {
         return BERTH_FAIL(BERTH_ERR_NO_MEMORY, "the capacity is reached, and too few pages are idle");
@@ -209,7 +200,7 @@ static berth_status gather(berth_pool *pool, uint64_t missing, uint64_t new_byte
         return created;
     }
     short_by = fresh - spare_bytes(pool);
-    BERTH_TRY(claim_idle(pool, &short_by, effort, shortest_first));
+    BERTH_TRY(claim_idle(pool, &short_by, effort));
     return short_by == 0 ? BERTH_OK : created;
 }
 
@@ -261,7 +252,7 @@ static berth_status shrink(berth_pool *pool, uint64_t keep_bytes)
     BERTH_TRY(release_spares(pool));
     uint64_t surplus =
         berth_round_up(berth_excess(pool->totals.held_bytes, keep_bytes), pool->page_bytes);
-    BERTH_TRY(claim_idle(pool, &surplus, BERTH_THOROUGH, highest_first));
+    BERTH_TRY(claim_idle(pool, &surplus, BERTH_THOROUGH));
     BERTH_TRY(quiesce_idle(pool));
     BERTH_TRY(unmap_idle(pool));
     return release_spares(pool);

@@ -206,6 +206,10 @@ berth_status berth_search_runs(berth_pool *pool, const berth_request *request, b
 /* The place among holes and free spans that needs the fewest pages mapped. Slow. */
 berth_extent berth_search_holes(const berth_pool *pool, const berth_request *request,
                                 berth_effort effort);
+/* The place in the shortest gap between blocks, mapped or not, at the end of it that leaves the
+ * fewest bytes in partly used pages. Open space, and gaps that need a wait, do not count. Slow. */
+berth_status berth_search_tightest(berth_pool *pool, const berth_request *request,
+                                   berth_extent *found);
 /* The highest place of either kind. Slow. */
 berth_status berth_search_highest(berth_pool *pool, const berth_request *request,
                                   berth_extent *found);

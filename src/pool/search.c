@@ -5,6 +5,8 @@
 /* A quick search looks at this many spans, and at none smaller than this share of the request. */
 #define QUICK_SPANS 256
 #define QUICK_SHARE 8
+/* Spans come in order of size, so the tightest gap is among the first few. */
+#define TIGHTEST_SPANS 16
 
 static bool is_free(const berth_span *span)
 {
@@ -190,6 +192,12 @@ static uint64_t bytes_to_take(const berth_pool *pool, const berth_extent *place)
     return berth_excess(high - low, held_down);
 }
 
+/* Addresses beyond the memory in use, as opposed to a gap between blocks. */
+static bool is_open_space(const berth_pool *pool, uint64_t bytes)
+{
+    return bytes > pool->totals.held_bytes;
+}
+
 typedef struct choice {
     berth_extent place;
     uint64_t cost;
@@ -214,11 +222,77 @@ berth_extent berth_search_holes(const berth_pool *pool, const berth_request *req
     for (berth_span *hole = pool->holes; hole != &pool->holes_end; hole = hole->next) {
         consider(pool, &best, place_low(space_upward(hole, request), request), effort);
         /* The far end of open space is kept for long-lived blocks while there is a choice. */
-        if (effort == BERTH_THOROUGH || hole->bytes <= pool->totals.held_bytes) {
+        if (effort == BERTH_THOROUGH || !is_open_space(pool, hole->bytes)) {
             consider(pool, &best, place_high(space_downward(hole, request), request), effort);
         }
     }
     return best.place;
+}
+
+/* The longest row of free spans and holes around a span. */
+static berth_extent gap_around(berth_span *span)
+{
+    const berth_span *last = span;
+    while (is_vacant(last->right)) {
+        last = last->right;
+    }
+    while (is_vacant(span->left)) {
+        span = span->left;
+    }
+    return (berth_extent){span, span->address, berth_span_end(last)};
+}
+
+/* The bytes of a gap that no whole page covers, and that remapping therefore cannot win back. */
+static uint64_t stranded_bytes(const berth_pool *pool, uint64_t start, uint64_t end)
+{
+    return end - start -
+           berth_excess(berth_round_down(end, pool->page_bytes),
+                        berth_round_up(start, pool->page_bytes));
+}
+
+static uint64_t stranded_beside(const berth_pool *pool, berth_extent gap, berth_extent place)
+{
+    return stranded_bytes(pool, gap.start, place.start) + stranded_bytes(pool, place.end, gap.end);
+}
+
+static bool needs_no_wait(const berth_stream *stream, berth_extent gap)
+{
+    for (const berth_span *span = gap.first; span->address < gap.end; span = span->right) {
+        if (is_free(span) &&
+            !berth_order_is_ready(stream, berth_span_stream(stream->pool, span), span->epoch)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static void keep_shorter(berth_extent *best, berth_extent gap, const berth_request *request)
+{
+    int order = berth_compare(gap.end - gap.start, best->end - best->start);
+    if ((order < 0 || (order == 0 && gap.start < best->start)) &&
+        place_low(gap, request).first != NULL && needs_no_wait(request->stream, gap)) {
+        *best = gap;
+    }
+}
+
+berth_status berth_search_tightest(berth_pool *pool, const berth_request *request,
+                                   berth_extent *found)
+{
+    BERTH_TRY(berth_search_list_runs(pool, request->bytes, TIGHTEST_SPANS));
+    berth_extent gap = {.end = UINT64_MAX};
+    for (size_t i = 0; i < pool->runs.count; i++) {
+        keep_shorter(&gap, gap_around(pool->runs.items[i].first), request);
+    }
+    for (berth_span *hole = pool->holes; hole != &pool->holes_end; hole = hole->next) {
+        keep_shorter(&gap, gap_around(hole), request);
+    }
+    *found = (berth_extent){0};
+    if (gap.first != NULL && !is_open_space(pool, gap.end - gap.start)) {
+        berth_extent low = place_low(gap, request);
+        berth_extent high = place_high(gap, request);
+        *found = stranded_beside(pool, gap, high) < stranded_beside(pool, gap, low) ? high : low;
+    }
+    return BERTH_OK;
 }
 
 static void keep_higher(berth_extent *best, berth_extent place)
