@@ -54,7 +54,7 @@ static berth_status place_blocks(berth_manager *manager, const berth_request *re
     berth_span *records = NULL;
     berth_span *span = NULL;
     berth_status status = BERTH_OK;
-    if (!long_lived && request->bytes <= BERTH_MAX_BYTES && !berth_shortage_needs_care(manager)) {
+    if (!long_lived && request->bytes <= BERTH_MAX_BYTES && !manager->careful) {
         BERTH_TRY(berth_blocks_prepare(pool, count, &records));
         status = take_own(pool, request, &span);
     }
@@ -74,7 +74,6 @@ static berth_status place_blocks(berth_manager *manager, const berth_request *re
     }
     *start = span->address;
     berth_blocks_publish(pool, span, request->stream, options->tag, parts, count, records);
-    berth_manager_gate(manager);
     return BERTH_OK;
 }
 

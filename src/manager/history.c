@@ -108,7 +108,7 @@ static void end_round(berth_manager *manager)
     uint64_t burst = history->high_bytes;
     history->high_bytes = recent;
     uint64_t keep_bytes = berth_round_up(recent, pool->page_bytes);
-    berth_manager_gate(manager);
+    berth_shortage_review(manager);
     if (give_back(manager, keep_bytes, recent) == BERTH_OK) {
         history->given_up_bytes = burst;
         history->remapped_at_shrink = pool->totals.remapped_bytes;
@@ -124,7 +124,7 @@ void berth_history_tick(berth_manager *manager)
     berth_pool *pool = &manager->pool;
     berth_history *history = &manager->history;
     history->next_tick = pool->allocs + ALLOCS_PER_TICK;
-    berth_manager_gate(manager);
+    berth_shortage_review(manager);
     berth_blocks_rehash(pool);
     history->ticks_in_step++;
     if (pool->totals.steps == 0 ||

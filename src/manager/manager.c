@@ -46,7 +46,7 @@ void berth_manager_gate(berth_manager *manager)
 {
     bool watched =
         manager->listener_count != 0 || berth_manager_has(manager, BERTH_MANAGER_CHECK_GUARDS);
-    uint64_t allocs = berth_shortage_needs_care(manager) ? 1 : manager->history.next_tick;
+    uint64_t allocs = manager->careful ? 1 : manager->history.next_tick;
     manager->fast_until = watched ? 0 : allocs;
 }
 

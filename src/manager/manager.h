@@ -37,6 +37,7 @@ struct berth_manager {
 
     berth_manager_options options; /* with the defaults filled in */
     bool owns_device;
+    bool careful; /* the capacity calls for placing each block by a search, not from the bins */
     berth_heap heap;
     berth_fork_hook fork_hook;
     berth_history history;
@@ -96,8 +97,9 @@ static inline berth_stream *berth_stream_public(berth_stream *stream)
 
 /* shortage.c */
 
-/* Whether the capacity calls for placing each block by a search, rather than from the bins. */
-bool berth_shortage_needs_care(const berth_manager *manager);
+/* Decides `careful` anew. This happens at ticks and misses only, which are the same with and without
+ * the fast path: so a listener never changes where blocks go. */
+void berth_shortage_review(berth_manager *manager);
 /* A claimed span for the request, by whatever means. Slow; unlocks. */
 berth_status berth_shortage_find_room(berth_manager *manager, const berth_request *request,
                                       bool long_lived, berth_span **out);

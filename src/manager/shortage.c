@@ -19,15 +19,14 @@ typedef struct attempt {
     berth_span *span;
 } attempt;
 
-bool berth_shortage_needs_care(const berth_manager *manager)
+void berth_shortage_review(berth_manager *manager)
 {
     const berth_pool *pool = &manager->pool;
-    if (!pool->has_pages || pool->capacity_bytes == UINT64_MAX) {
-        return false;
-    }
     uint64_t margin = pool->capacity_bytes / NEAR_SHARE + NEAR_PAGES * pool->page_bytes;
-    return pool->allocs < FIRST_ALLOCS ||
-           berth_history_peak(manager) + margin > pool->capacity_bytes;
+    manager->careful = pool->has_pages && pool->capacity_bytes != UINT64_MAX &&
+                       (pool->allocs < FIRST_ALLOCS ||
+                        berth_history_peak(manager) + margin > pool->capacity_bytes);
+    berth_manager_gate(manager);
 }
 
 static uint64_t growth_allowed(const attempt *a)
@@ -81,7 +80,7 @@ static berth_extent closest_fit(const attempt *a, bool only_if_ready)
  * in partly used ones. The bins know only what is mapped, and strand more than this search does. */
 static berth_status pack_tightly(attempt *a)
 {
-    if (!berth_shortage_needs_care(a->manager)) {
+    if (!a->manager->careful) {
         return BERTH_OK;
     }
     berth_extent place;
@@ -282,6 +281,7 @@ berth_status berth_shortage_find_room(berth_manager *manager, const berth_reques
 {
     berth_pool *pool = &manager->pool;
     attempt a = {.manager = manager, .pool = pool, .request = request};
+    berth_shortage_review(manager);
     uint64_t held_bytes = pool->totals.held_bytes;
     uint64_t peak_held_bytes = pool->totals.peak_held_bytes;
     berth_status status = refuse_if_hopeless(&a);
