@@ -9,7 +9,7 @@ option(BERTH_INSTALL "Add install rules" ${top_level})
 option(BERTH_TOOLS "Add the benchmarks, the GPU check and the examples" ${top_level})
 option(BERTH_TESTS "Build the tests, which need cmocka" OFF)
 option(BERTH_WERROR "Treat warnings as errors" OFF)
-set(BERTH_SANITIZE "" CACHE STRING "The value of -fsanitize, such as address,undefined")
+set(BERTH_SANITIZE "" CACHE STRING "A list of sanitizers, such as address;undefined")
 
 if(top_level AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
     set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
@@ -30,15 +30,17 @@ add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wformat=2 -W
 if(BERTH_WERROR)
     add_compile_options(-Werror)
 endif()
-if(BERTH_SANITIZE)
-    add_compile_options(-fsanitize=${BERTH_SANITIZE} -fno-sanitize-recover=all
-                        -fno-omit-frame-pointer -O1)
-    add_link_options(-fsanitize=${BERTH_SANITIZE})
-endif()
+foreach(sanitizer IN LISTS BERTH_SANITIZE)
+    add_compile_options(-fsanitize=${sanitizer} -fno-sanitize-recover=all -fno-omit-frame-pointer -O1)
+    add_link_options(-fsanitize=${sanitizer})
+endforeach()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.c)
 add_library(berth_objects OBJECT ${sources})
 target_include_directories(berth_objects PRIVATE include src)
+# Pairing the fast path's stores into vectors stalls the loads that follow them.
+set_source_files_properties(src/manager/alloc.c src/manager/free.c PROPERTIES
+                            COMPILE_OPTIONS -fno-tree-slp-vectorize)
 set_target_properties(berth_objects PROPERTIES C_VISIBILITY_PRESET hidden)
 
 add_library(berth_static STATIC $<TARGET_OBJECTS:berth_objects>)

@@ -3,3 +3,7 @@ target_link_libraries(bench_workload PUBLIC berth_static Threads::Threads)
 
 add_executable(bench_calls EXCLUDE_FROM_ALL calls.c)
 target_link_libraries(bench_calls PRIVATE bench_workload)
+
+add_executable(bench_cuda EXCLUDE_FROM_ALL cuda.c)
+target_include_directories(bench_cuda PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(bench_cuda PRIVATE bench_workload ${CMAKE_DL_LIBS})

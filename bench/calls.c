@@ -1,5 +1,5 @@
-/* Times one allocator on one workload, and prints the figures as JSON. bench/run.py runs it once for
- * each, with the peers preloaded. The memory is never touched.
+/* Times one allocator on one workload, and prints the figures as JSON. bench/run.py runs it once
+ * for each, with the peers preloaded. The memory is never touched.
  *
  *   bench_calls berth|berth-keep|malloc trace TRACE THREADS
  *   bench_calls berth|berth-keep|malloc blocks COUNT */

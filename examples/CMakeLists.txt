@@ -1,0 +1,4 @@
+foreach(example streams own_device)
+    add_executable(example_${example} EXCLUDE_FROM_ALL ${example}.c)
+    target_link_libraries(example_${example} PRIVATE Berth::berth)
+endforeach()

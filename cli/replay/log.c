@@ -18,8 +18,8 @@ static bool would_overwrite_trace(const replay_options *options)
 {
     struct stat log;
     struct stat trace;
-    int found =
-        strcmp(options->trace, "-") == 0 ? fstat(STDIN_FILENO, &trace) : stat(options->trace, &trace);
+    int found = strcmp(options->trace, "-") == 0 ? fstat(STDIN_FILENO, &trace)
+                                                 : stat(options->trace, &trace);
     return found == 0 && S_ISREG(trace.st_mode) && stat(options->log, &log) == 0 &&
            log.st_dev == trace.st_dev && log.st_ino == trace.st_ino;
 }

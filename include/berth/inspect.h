@@ -23,10 +23,10 @@ typedef struct berth_stats {
     uint64_t mapped_bytes;   /* pages and segments that appeared at an address, remaps included */
     uint64_t unmapped_bytes; /* and those that left one */
     uint64_t remapped_bytes; /* idle pages moved, and idle segments traded for larger ones */
-    uint64_t driver_calls;  /* of the device's table, for memory and for ordering */
-    uint64_t fence_records; /* of those: fences recorded, */
-    uint64_t stream_waits;  /* streams made to wait, */
-    uint64_t host_waits;    /* and waits on the host */
+    uint64_t driver_calls;   /* of the device's table, for memory and for ordering */
+    uint64_t fence_records;  /* of those: fences recorded, */
+    uint64_t stream_waits;   /* streams made to wait, */
+    uint64_t host_waits;     /* and waits on the host */
 } berth_stats;
 
 BERTH_API berth_status berth_manager_get_stats(berth_manager *manager, berth_stats *stats);

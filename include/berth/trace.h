@@ -24,10 +24,10 @@ typedef enum berth_trace_op {
 typedef struct berth_trace_row {
     size_t struct_size;
     berth_trace_op op;
-    uint32_t slot;   /* of the block; a later block takes it after the free */
-    uint32_t stream; /* numbered by first appearance; a free that names none has its block's */
-    uint32_t other;  /* wait: the stream that is waited for */
-    uint64_t bytes;  /* of the block */
+    uint32_t slot;      /* of the block; a later block takes it after the free */
+    uint32_t stream;    /* numbered by first appearance; a free that names none has its block's */
+    uint32_t other;     /* wait: the stream that is waited for */
+    uint64_t bytes;     /* of the block */
     uint64_t alignment; /* alloc; 0 if none is given */
     uint64_t ns;        /* kernel */
     const char *id;     /* as in the file */

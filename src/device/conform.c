@@ -144,9 +144,9 @@ static berth_status check_segments(bench *b)
 {
     BERTH_TRY(take_segment(b, 0));
     BERTH_TRY(take_segment(b, 1));
-    EXPECT(!berth_overlap(berth_address(b->segments[0]), berth_address(b->segments[1]),
-                          b->run_bytes),
-           "two segments overlap");
+    EXPECT(
+        !berth_overlap(berth_address(b->segments[0]), berth_address(b->segments[1]), b->run_bytes),
+        "two segments overlap");
     BERTH_TRY(put(b, b->segments[0], b->run_bytes, 1));
     BERTH_TRY(put(b, b->segments[1], b->run_bytes, 2));
     BERTH_TRY(expect(b, b->segments[0], b->run_bytes, 1, 0));

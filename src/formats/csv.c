@@ -300,7 +300,8 @@ static const char *parse_number(const char *text, uint64_t *value)
     if (whole_digits == 0 || (*rest != '\0' && strchr(",. '_", *rest) == NULL)) {
         return "is not a whole number";
     }
-    if (*rest != '\0' || (!scientific && fraction_digits == 3 && whole_digits <= 3 && *whole != '0')) {
+    if (*rest != '\0' ||
+        (!scientific && fraction_digits == 3 && whole_digits <= 3 && *whole != '0')) {
         return "is ambiguous: write it without separators";
     }
     if (exponent > fraction_digits) {
@@ -311,7 +312,8 @@ static const char *parse_number(const char *text, uint64_t *value)
     }
     *value = 0;
     for (size_t i = 0; i < whole_digits + exponent; i++) {
-        unsigned digit = (unsigned)((i < whole_digits ? whole[i] : fraction[i - whole_digits]) - '0');
+        unsigned digit =
+            (unsigned)((i < whole_digits ? whole[i] : fraction[i - whole_digits]) - '0');
         if (__builtin_mul_overflow(*value, 10, value) ||
             __builtin_add_overflow(*value, digit, value)) {
             return "does not fit in 64 bits";

@@ -107,8 +107,9 @@ static berth_status check_tags(berth_manager *manager)
     for (size_t i = 0; i < manager->tags.count; i++) {
         const berth_tag_stats *tag = &manager->tags.items[i];
         if (tag->live_bytes != 0 || tag->live_blocks != 0) {
-            status = BERTH_FAIL(BERTH_ERR_INVARIANT,
-                                "the figures of tag '%.60s' are not those of its blocks", tag->name);
+            status =
+                BERTH_FAIL(BERTH_ERR_INVARIANT,
+                           "the figures of tag '%.60s' are not those of its blocks", tag->name);
         }
     }
     for (const berth_span *block = berth_blocks_next(pool, NULL); block != NULL;

@@ -19,7 +19,7 @@ typedef struct berth_history {
     uint64_t given_up_bytes; /* the peak that the last shrink gave up on; 0 once it has come back */
     uint64_t remapped_at_shrink, remapped_at_round, high_at_round; /* the pool's total; the peak */
     uint64_t restless_rounds; /* since the last shrink: those that remapped, with no new peak */
-    uint64_t next_tick;      /* in allocations */
+    uint64_t next_tick;       /* in allocations */
     uint64_t ticks_in_step, most_ticks_in_step;
 } berth_history;
 
@@ -29,7 +29,8 @@ typedef struct berth_listener {
 } berth_listener;
 
 struct berth_manager {
-    /* The fast path serves allocations while their count is below this, and frees unless it is 0. */
+    /* The fast path serves allocations while their count is below this, and frees unless it is 0.
+     */
     uint64_t fast_until;
     uint64_t round_up_bytes; /* the tail padding, and the grain less one */
     uint64_t grain_mask;
@@ -97,8 +98,8 @@ static inline berth_stream *berth_stream_public(berth_stream *stream)
 
 /* shortage.c */
 
-/* Decides `careful` anew. This happens at ticks and misses only, which are the same with and without
- * the fast path: so a listener never changes where blocks go. */
+/* Decides `careful` anew. This happens at ticks and misses only, which are the same with and
+ * without the fast path: so a listener never changes where blocks go. */
 void berth_shortage_review(berth_manager *manager);
 /* A claimed span for the request, by whatever means. Slow; unlocks. */
 berth_status berth_shortage_find_room(berth_manager *manager, const berth_request *request,

@@ -194,9 +194,9 @@ static berth_status map_memory(attempt *a, uint64_t new_bytes, berth_effort effo
 
 static berth_status grow_if_preferred(attempt *a)
 {
-    bool preferred = berth_manager_has(a->manager, BERTH_MANAGER_GROW_BEFORE_WAITING) &&
-                     berth_round_up(a->request->bytes, a->pool->page_bytes) <=
-                         berth_pool_room(a->pool);
+    bool preferred =
+        berth_manager_has(a->manager, BERTH_MANAGER_GROW_BEFORE_WAITING) &&
+        berth_round_up(a->request->bytes, a->pool->page_bytes) <= berth_pool_room(a->pool);
     return preferred ? map_memory(a, UINT64_MAX, BERTH_QUICK) : BERTH_OK;
 }
 
@@ -231,8 +231,8 @@ static berth_status refuse_if_hopeless(const attempt *a)
     const berth_pool *pool = a->pool;
     uint64_t bytes = a->request->bytes;
     uint64_t total = pool->device->table.total_bytes;
-    uint64_t usable = berth_round_down(pool->capacity_bytes,
-                                       pool->has_pages ? pool->page_bytes : pool->grain);
+    uint64_t usable =
+        berth_round_down(pool->capacity_bytes, pool->has_pages ? pool->page_bytes : pool->grain);
     if (bytes > BERTH_MAX_BYTES) {
         return BERTH_FAIL(BERTH_ERR_NO_MEMORY, "no request may exceed %s",
                           BERTH_SIZE(BERTH_MAX_BYTES));

@@ -3,8 +3,6 @@
 #define BERTH_POOL_BINS_H
 #include "pool/span.h"
 
-#include <string.h>
-
 #define BERTH_BIN_BITS 5
 #define BERTH_BINS (50 << BERTH_BIN_BITS) /* beyond any sum of a size and an alignment */
 #define BERTH_BIN_WORDS (BERTH_BINS / 64)
@@ -17,14 +15,12 @@ typedef struct berth_bins {
     berth_span *heads[BERTH_BINS];
 } berth_bins;
 
-/* A double's exponent and the top of its mantissa are the bin. The conversion is exact here, and
- * needs no instruction that older processors lack. */
+/* The position of the highest bit, and the bits just below it. `bytes` is not 0. */
 BERTH_INLINE uint32_t berth_bin_of(uint64_t bytes)
 {
-    double value = (double)(int64_t)bytes;
-    uint64_t bits = 0;
-    memcpy(&bits, &value, sizeof(bits));
-    return (uint32_t)(bits >> (52 - BERTH_BIN_BITS)) - (1023U << BERTH_BIN_BITS);
+    uint32_t top = 63 ^ (uint32_t)__builtin_clzll(bytes);
+    uint32_t leading = (uint32_t)(bytes << BERTH_BIN_BITS >> top);
+    return (top << BERTH_BIN_BITS) + leading - (1U << BERTH_BIN_BITS);
 }
 
 static inline void berth_bins_init(berth_bins *bins)
@@ -34,9 +30,10 @@ static inline void berth_bins_init(berth_bins *bins)
     }
 }
 
-BERTH_INLINE void berth_bins_insert(berth_bins *bins, berth_span *span)
+/* The caller passes the span's size, which it has at hand. */
+BERTH_INLINE void berth_bins_insert(berth_bins *bins, berth_span *span, uint64_t bytes)
 {
-    uint32_t bin = berth_bin_of(span->bytes);
+    uint32_t bin = berth_bin_of(bytes);
     span->bin = bin;
     berth_list_push(&bins->heads[bin], span);
     bins->used[bin / 64] |= UINT64_C(1) << bin % 64;

@@ -116,11 +116,10 @@ static berth_status explain_address(const berth_pool *pool, uint64_t address)
     for (const berth_span *block = berth_blocks_next(pool, NULL); block != NULL;
          block = berth_blocks_next(pool, block)) {
         if (address - (block->address - berth_block_front(block)) < block->bytes) {
-            return BERTH_FAIL(BERTH_ERR_ADDRESS,
-                              "%p is not the start of a block: it is at offset %" PRId64
-                              " of the block at %p",
-                              pointer, (int64_t)(address - block->address),
-                              berth_pointer(block->address));
+            return BERTH_FAIL(
+                BERTH_ERR_ADDRESS,
+                "%p is not the start of a block: it is at offset %" PRId64 " of the block at %p",
+                pointer, (int64_t)(address - block->address), berth_pointer(block->address));
         }
     }
     for (size_t i = 0; i < pool->regions.count; i++) {

@@ -26,8 +26,7 @@ void berth_pool_file(berth_pool *pool, berth_span *span)
     if (is_hole(span)) {
         file_hole(pool, span);
     } else {
-        berth_span_become(span, BERTH_SPAN_FREE);
-        berth_span_file_free(pool, span, span->epoch, false);
+        berth_span_file_free(pool, span, berth_span_stream_id(span), span->epoch, false);
     }
 }
 

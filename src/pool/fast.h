@@ -61,28 +61,37 @@ BERTH_INLINE void berth_block_leave(berth_pool *pool, berth_span **link)
     pool->live_bytes -= block->bytes;
 }
 
-/* Merges a span whose kind says "free" with its free neighbours of the same stream, and files it.
+/* Files a span as free under a stream, merged with that stream's free neighbours.
  * `epoch_is_latest` spares the fast path a look at theirs. */
-BERTH_INLINE void berth_span_file_free(berth_pool *pool, berth_span *span, uint64_t epoch,
-                                       bool epoch_is_latest)
+BERTH_INLINE void berth_span_file_free(berth_pool *pool, berth_span *span, uint32_t stream_id,
+                                       uint64_t epoch, bool epoch_is_latest)
 {
-    berth_bins *bins = &berth_span_stream(pool, span)->bins;
+    uint32_t kind = berth_kind(BERTH_SPAN_FREE, stream_id);
+    berth_bins *bins = &pool->streams[kind >> BERTH_STATE_BITS]->bins;
     berth_span *left = span->left;
     berth_span *right = span->right;
-    uint32_t kind = span->kind;
+    uint64_t bytes = span->bytes;
     if (right->kind == kind) {
         epoch = epoch_is_latest ? epoch : berth_max(epoch, right->epoch);
-        berth_bins_remove(bins, right);
-        berth_span_absorb(pool, span);
+        bytes += right->bytes;
+        berth_span *merged = right;
+        right = right->right;
+        berth_bins_remove(bins, merged);
+        berth_record_give(pool, merged);
     }
     if (left->kind == kind) {
         epoch = epoch_is_latest ? epoch : berth_max(epoch, left->epoch);
+        bytes += left->bytes;
         berth_bins_remove(bins, left);
-        berth_span_absorb(pool, left);
+        berth_record_give(pool, span);
         span = left;
     }
+    span->bytes = bytes;
+    span->right = right;
+    right->left = span;
+    span->kind = kind;
     span->epoch = epoch;
-    berth_bins_insert(bins, span);
+    berth_bins_insert(bins, span, bytes);
 }
 
 /* A plain block of `bytes` from the stream's own free spans, or NULL. */
@@ -93,15 +102,16 @@ BERTH_INLINE berth_span *berth_fast_alloc(berth_pool *pool, berth_stream *stream
     if (BERTH_UNLIKELY(span == NULL || pool->spare_records == NULL)) {
         return NULL;
     }
+    uint64_t rest_bytes = span->bytes - bytes;
     berth_bins_remove(&stream->bins, span);
-    if (span->bytes != bytes) {
+    if (rest_bytes != 0) {
         berth_span *rest = berth_record_take(pool);
         berth_span_cut(span, bytes, rest);
         rest->kind = span->kind;
         rest->epoch = span->epoch;
-        berth_bins_insert(&stream->bins, rest);
+        berth_bins_insert(&stream->bins, rest, rest_bytes);
     }
-    berth_span_become(span, BERTH_SPAN_PLAIN);
+    span->kind = berth_kind(BERTH_SPAN_PLAIN, stream->id);
     berth_block_enter(pool, span, requested);
     return span;
 }
@@ -111,8 +121,7 @@ BERTH_INLINE void berth_fast_free(berth_pool *pool, berth_span **link)
 {
     berth_span *span = *link;
     berth_block_leave(pool, link);
-    berth_span_become(span, BERTH_SPAN_FREE);
-    berth_span_file_free(pool, span, pool->epoch, true);
+    berth_span_file_free(pool, span, berth_span_stream_id(span), pool->epoch, true);
 }
 
 #endif

@@ -72,7 +72,8 @@ static berth_status list_handles(berth_pool *pool, const berth_span *span, berth
     size_t count = span->bytes / pool->page_bytes;
     BERTH_TRY(BERTH_ARRAY_RESERVE(pool->heap, &pool->handles, count));
     for (size_t i = 0; i < count; i++) {
-        pool->handles.items[i] = *berth_map_find(&pool->pages, span->address + i * pool->page_bytes);
+        pool->handles.items[i] =
+            *berth_map_find(&pool->pages, span->address + i * pool->page_bytes);
     }
     *run = (berth_handle_run){pool->handles.items, count, pool->page_bytes};
     return BERTH_OK;
@@ -193,7 +194,8 @@ static berth_status gather(berth_pool *pool, uint64_t missing, uint64_t new_byte
     BERTH_TRY(claim_idle(pool, &short_by, effort));
     fresh += short_by;
     if (berth_excess(fresh, spare_bytes(pool)) > room) {
-        return BERTH_FAIL(BERTH_ERR_NO_MEMORY, "the capacity is reached, and too few pages are idle");
+        return BERTH_FAIL(BERTH_ERR_NO_MEMORY,
+                          "the capacity is reached, and too few pages are idle");
     }
     berth_status created = create_spares(pool, fresh);
     if (created != BERTH_ERR_NO_MEMORY) {

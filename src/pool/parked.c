@@ -5,12 +5,6 @@
 /* Settling stops after this many spans that are still busy; younger ones are likely to be too. */
 #define MOST_BUSY_SPANS 16
 
-static void file_under(berth_pool *pool, berth_span *span, uint32_t stream_id, uint64_t epoch)
-{
-    span->kind = berth_kind(BERTH_SPAN_FREE, stream_id);
-    berth_span_file_free(pool, span, epoch, false);
-}
-
 void berth_pool_release(berth_pool *pool, berth_span *span, berth_users *users)
 {
     uint32_t id = berth_span_stream_id(span);
@@ -28,7 +22,7 @@ void berth_pool_release(berth_pool *pool, berth_span *span, berth_users *users)
         }
         berth_record_give(pool, users);
     }
-    file_under(pool, span, id, pool->epoch);
+    berth_span_file_free(pool, span, id, pool->epoch, true);
 }
 
 static void unpark(berth_pool *pool, berth_span **link, uint32_t stream_id, uint64_t epoch)
@@ -39,7 +33,7 @@ static void unpark(berth_pool *pool, berth_span **link, uint32_t stream_id, uint
         pool->parked_tail = link;
     }
     berth_record_give(pool, span->users);
-    file_under(pool, span, stream_id, epoch);
+    berth_span_file_free(pool, span, stream_id, epoch, false);
 }
 
 /* The span gets the present epoch, since only a fence behind the stream's waits stands for them. */

@@ -19,6 +19,7 @@
 #include <berth/inspect.h>
 
 #include <pthread.h>
+#include <string.h>
 
 typedef struct berth_pool berth_pool;
 

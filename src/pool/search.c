@@ -113,9 +113,9 @@ static uint64_t quick_seed_bytes(const berth_pool *pool, uint64_t bytes)
 berth_status berth_search_runs(berth_pool *pool, const berth_request *request, berth_effort effort,
                                berth_extent *found)
 {
-    BERTH_TRY(effort == BERTH_QUICK
-                  ? berth_search_list_runs(pool, quick_seed_bytes(pool, request->bytes), QUICK_SPANS)
-                  : berth_search_list_runs(pool, 0, SIZE_MAX));
+    BERTH_TRY(effort == BERTH_QUICK ? berth_search_list_runs(
+                                          pool, quick_seed_bytes(pool, request->bytes), QUICK_SPANS)
+                                    : berth_search_list_runs(pool, 0, SIZE_MAX));
     *found = (berth_extent){0};
     uint64_t tightest = UINT64_MAX;
     for (size_t i = 0; i < pool->runs.count; i++) {

@@ -61,7 +61,8 @@ static berth_status cuda_segment_alloc(void *context, uint64_t bytes, void **add
 {
     card *gpu = context;
     if (bytes > gpu->total_bytes) {
-        return BERTH_FAIL(BERTH_ERR_NO_MEMORY, "the card has only %s", BERTH_SIZE(gpu->total_bytes));
+        return BERTH_FAIL(BERTH_ERR_NO_MEMORY, "the card has only %s",
+                          BERTH_SIZE(gpu->total_bytes));
     }
     CUdeviceptr start = 0;
     BERTH_TRY(WORK(gpu, cuMemAlloc, &start, bytes));

@@ -281,7 +281,8 @@ berth_status berth_sim_copy(berth_sim *sim, void *native, berth_copy_kind kind, 
     }
     bool on_bus = kind != BERTH_COPY_ON_DEVICE;
     berth_sim_stream *stream = NULL;
-    BERTH_TRY(begin(sim, native, transfer_ns(bytes, on_bus ? BUS_BYTES_PER_NS : DEVICE_BYTES_PER_NS),
+    BERTH_TRY(begin(sim, native,
+                    transfer_ns(bytes, on_bus ? BUS_BYTES_PER_NS : DEVICE_BYTES_PER_NS),
                     on_bus ? &sim->engine_end_ns[kind] : NULL, &stream));
 
     bool source_watched = is_watched(sim, stream, from, bytes, kind != BERTH_COPY_TO_DEVICE);

@@ -1,0 +1,64 @@
+# A thin front for CMake. `make help` lists the targets.
+JOBS ?= $(shell nproc)
+REPORT ?= build/gpu-report.md
+MAKEFLAGS += --no-print-directory
+
+# $(call build,FOLDER,CMAKE OPTIONS,TARGETS)
+define build
+@cmake -S . -B $1 $2 --log-level=WARNING >/dev/null
+@cmake --build $1 --parallel $(JOBS) --target $3
+endef
+
+QUIET = -DCMAKE_RULE_MESSAGES=OFF -DCMAKE_TARGET_MESSAGES=OFF
+CHECKED = $(QUIET) -DBERTH_TESTS=ON -DBERTH_WERROR=$(if $(WERROR),ON,OFF) \
+          -DCMAKE_EXPORT_COMPILE_COMMANDS=ON
+
+# $(call check,FOLDER,CMAKE OPTIONS,PYTEST OPTIONS)
+define check
+@scripts/need test
+@echo "Building $1."
+$(call build,$1,$(CHECKED) $2,all)
+@cd $1 && ctest --output-on-failure --parallel $(JOBS) --timeout 300
+@BERTH_BUILD=$1 build/venv/bin/pytest $3
+endef
+
+.PHONY: all demo test test-asan test-tsan lint bench gpu-check clean help
+.NOTPARALLEL:
+
+all: ## build/berth, and the static and shared library
+	$(call build,build,$(QUIET),all)
+	@echo "Built build/berth, build/libberth.a and build/libberth.so."
+
+demo: ## replay six steps of GPT-2 training on the host device
+	@scripts/need build
+	@$(MAKE) all
+	build/berth replay traces/gpt2_train_cpu.csv --device host
+
+test: ## all tests, with the library's assertions on
+	$(call check,build/test,-DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS=-O2)
+
+test-asan: ## the tests under AddressSanitizer and UndefinedBehaviorSanitizer
+	$(call check,build/asan,-DCMAKE_BUILD_TYPE=Debug -DBERTH_SANITIZE='address;undefined',-m 'not packaging')
+
+test-tsan: ## the tests under ThreadSanitizer
+	$(call check,build/tsan,-DCMAKE_BUILD_TYPE=Debug -DBERTH_SANITIZE=thread,-m 'not packaging')
+
+lint: ## clang-format, clang-tidy, ruff and mypy
+	@scripts/need test lint
+	@cmake -S . -B build/lint $(CHECKED) -DCMAKE_BUILD_TYPE=Debug >/dev/null
+	@scripts/lint build/lint
+
+bench: ## time a call beside glibc, tcmalloc, jemalloc and mimalloc; TRACES=... for your own
+	@scripts/need bench
+	$(call build,build,$(QUIET),bench_calls)
+	@python3 bench/run.py $(TRACES)
+
+gpu-check: ## conformance, verified replays and timings on a card, with no network; writes REPORT
+	$(call build,build,$(QUIET),berth_cli bench_cuda)
+	@scripts/gpu-check build $(REPORT)
+
+clean: ## remove build/
+	rm -rf build
+
+help:
+	@sed -nE 's/^([a-z-]+): ## (.*)/make \1\t\2/p' Makefile | expand -t 17

@@ -1,0 +1,44 @@
+find_path(CMOCKA_INCLUDE_DIR cmocka.h)
+find_library(CMOCKA_LIBRARY cmocka)
+if(NOT CMOCKA_INCLUDE_DIR OR NOT CMOCKA_LIBRARY)
+    message(FATAL_ERROR "The tests need cmocka: `make test` installs it.")
+endif()
+
+add_library(test_support STATIC support/rig.c support/program.c)
+target_include_directories(test_support PUBLIC ${CMOCKA_INCLUDE_DIR} ${PROJECT_SOURCE_DIR}/src .)
+target_link_libraries(test_support PUBLIC berth_static ${CMOCKA_LIBRARY} Threads::Threads)
+
+file(GLOB tests CONFIGURE_DEPENDS test_*.c)
+foreach(source ${tests})
+    get_filename_component(name ${source} NAME_WE)
+    add_executable(${name} ${source})
+    target_link_libraries(${name} PRIVATE test_support)
+    add_test(NAME ${name} COMMAND ${name})
+endforeach()
+
+# The stand-in driver, in a folder of its own for LD_LIBRARY_PATH.
+add_library(stand_in_cuda SHARED cuda/stand_in.c cuda/stand_in_memory.c cuda/stand_in_streams.c
+                                 ${PROJECT_SOURCE_DIR}/src/base/ranges.c)
+target_include_directories(stand_in_cuda PUBLIC ${PROJECT_SOURCE_DIR}/src
+                           ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/bench)
+target_link_libraries(stand_in_cuda PRIVATE Threads::Threads)
+set_target_properties(stand_in_cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1
+                      LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/stand_in)
+target_link_libraries(test_cuda PRIVATE stand_in_cuda)
+
+find_path(CUDA_HEADER_DIR cuda.h HINTS ENV CUDA_HOME ENV CUDA_PATH /usr/local/cuda
+          PATH_SUFFIXES include)
+if(CUDA_HEADER_DIR)
+    add_executable(check_cuda_header cuda/check_header.c)
+    target_include_directories(check_cuda_header SYSTEM PRIVATE ${CUDA_HEADER_DIR})
+    target_include_directories(check_cuda_header PRIVATE ${PROJECT_SOURCE_DIR}/bench)
+    target_link_libraries(check_cuda_header PRIVATE test_support)
+    add_test(NAME cuda_header COMMAND check_cuda_header)
+else()
+    add_test(NAME cuda_header_needs_the_toolkit COMMAND sh -c "echo 'cuda.h is not installed'; exit 77")
+    set_tests_properties(cuda_header_needs_the_toolkit PROPERTIES SKIP_RETURN_CODE 77)
+endif()
+
+# pytest runs these.
+add_custom_target(test_programs ALL)
+add_dependencies(test_programs bench_calls bench_cuda example_streams example_own_device)

@@ -1,0 +1,99 @@
+"""Each way of using the library from another project, with the README's own example."""
+
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.packaging
+
+ROOT = Path(__file__).resolve().parents[2]
+HEADERS = sorted((ROOT / "include/berth").glob("*.h"))
+OUTPUT = "live 1 MiB, held 2 MiB\n"
+LAYERS = ["base", "device", "pool", "manager", "formats"]
+
+
+def run(*words, **options):
+    done = subprocess.run([str(word) for word in words], capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def prefix(tmp_path_factory):
+    """An optimised build, installed and then moved."""
+    folder = tmp_path_factory.mktemp("installed")
+    run("cmake", "-S", ROOT, "-B", folder / "build", "-DCMAKE_INSTALL_LIBDIR=lib")
+    run("cmake", "--build", folder / "build", "--parallel", os.cpu_count())
+    run("cmake", "--install", folder / "build", "--prefix", folder / "first")
+    return (folder / "first").rename(folder / "prefix")
+
+
+@pytest.fixture
+def example(tmp_path):
+    code = re.search(r"```c\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    (tmp_path / "main.c").write_text(code)
+    return tmp_path / "main.c"
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "find_package(Berth 0.1 REQUIRED)",
+        f"add_subdirectory({ROOT} berth)",
+        "include(FetchContent)\n"
+        f"FetchContent_Declare(berth SOURCE_DIR {ROOT})\n"
+        "FetchContent_MakeAvailable(berth)",
+    ],
+    ids=["find_package", "add_subdirectory", "FetchContent"],
+)
+def test_a_cmake_project_links_both_libraries(prefix, example, lines):
+    folder = example.parent
+    (folder / "CMakeLists.txt").write_text(
+        f"cmake_minimum_required(VERSION 3.16)\nproject(user C)\n{lines}\n"
+        "foreach(kind berth static)\n"
+        "  add_executable(with_${kind} main.c)\n"
+        "  target_link_libraries(with_${kind} Berth::${kind})\n"
+        "endforeach()\n"
+    )
+    run("cmake", "-S", folder, "-B", folder / "build", f"-DCMAKE_PREFIX_PATH={prefix}")
+    run("cmake", "--build", folder / "build", "--parallel", os.cpu_count())
+    assert run(folder / "build/with_berth") == run(folder / "build/with_static") == OUTPUT
+
+
+def test_pkg_config_finds_it(prefix, example):
+    environment = {**os.environ, "PKG_CONFIG_PATH": str(prefix / "lib/pkgconfig")}
+    flags = run("pkg-config", "--cflags", "--libs", "berth", env=environment).split()
+    run("cc", example, *flags, f"-Wl,-rpath,{prefix}/lib", "-o", example.with_suffix(""))
+    assert run(example.with_suffix("")) == OUTPUT
+    version = run("pkg-config", "--modversion", "berth", env=environment)
+    assert run(prefix / "bin/berth", "--version") == f"berth {version}"
+
+
+def test_the_libraries_export_the_api_and_nothing_else(prefix):
+    def symbols(*words):
+        lines = run("nm", "--defined-only", "--extern-only", *words).splitlines()
+        return {line.split()[2] for line in lines if len(line.split()) == 3}
+
+    text = "".join(header.read_text() for header in HEADERS)
+    declared = set(re.findall(r"^BERTH_API [^(]*?(\w+)\(", text, re.MULTILINE))
+    assert symbols("-D", prefix / "lib/libberth.so") == declared
+    assert [name for name in symbols(prefix / "lib/libberth.a") if name[:6] != "berth_"] == []
+
+
+@pytest.mark.parametrize("header", HEADERS, ids=lambda path: path.name)
+@pytest.mark.parametrize(("compiler", "language"), [("cc", "c"), ("c++", "c++")])
+def test_a_header_compiles_alone(header, compiler, language):
+    strict = ["-Wall", "-Wextra", "-pedantic", "-Werror", f"-std={language}11", "-fsyntax-only"]
+    source = f"#include <berth/{header.name}>\n"
+    assert run(compiler, *strict, f"-I{ROOT}/include", "-x", language, "-", input=source) == ""
+
+
+def test_a_folder_includes_only_the_layers_below_it():
+    assert {path.name for path in (ROOT / "src").iterdir()} == set(LAYERS)
+    for rank, layer in enumerate(LAYERS):
+        for source in (ROOT / "src" / layer).rglob("*.[ch]"):
+            included = set(re.findall(r'#include "(\w+)/', source.read_text()))
+            assert included <= set(LAYERS[: rank + 1]), source

@@ -1,0 +1,201 @@
+"""`berth replay`: its results, its log and its exit statuses."""
+
+import csv
+import ctypes.util
+import json
+import os
+import pty
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+MIB = 1 << 20
+TRACES = Path(__file__).resolve().parents[2] / "traces"
+STREAMS = TRACES / "streams.csv"
+HEADER = "op,id,size,stream,ns\n"
+
+
+def rows(path):
+    with open(path, newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def peak_live(path):
+    sizes, live, peak = {}, 0, 0
+    for row in rows(path):
+        if row["op"] == "alloc":
+            sizes[row["id"]] = max(512, -(-int(row["size"]) // 512) * 512)
+            live += sizes[row["id"]]
+            peak = max(peak, live)
+        elif row["op"] == "free":
+            live -= sizes.pop(row["id"])
+    return peak
+
+
+@pytest.mark.parametrize("trace", sorted(TRACES.glob("*.csv")), ids=lambda path: path.stem)
+def test_a_bundled_trace_fits_in_half_a_percent_and_24_mib_over_live(berth, trace):
+    live = peak_live(trace)
+    capacity = live + live // 200 + 24 * MIB
+    result = berth.replay(trace, "--capacity", capacity)
+    assert result["peak_live_bytes"] == live
+    assert live <= result["peak_held_bytes"] <= capacity
+    assert len(result["steps"]) == sum(row["op"] == "step" for row in rows(trace))
+
+
+@pytest.mark.parametrize("flags", [["--capacity", "100MiB"], ["--no-vmm"]])
+def test_the_log_serves_the_trace_from_mapped_memory(berth, flags):
+    result = berth.replay(STREAMS, "--log", "log.csv", *flags)
+    calls = (row for row in rows(STREAMS) if row["op"] in ("alloc", "free", "step"))
+    mapped, live, peak_held = {}, {}, 0
+
+    def shared(start, end, ranges):
+        return sum(max(0, min(end, high) - max(start, low)) for low, high in ranges)
+
+    for row in rows(berth.folder / "log.csv"):
+        start = int(row["address"] or 0)
+        end = start + int(row["size"] or 0)
+        if row["op"] == "map":
+            assert row["id"] not in mapped
+            mapped[row["id"]] = (start, end)
+            peak_held = max(peak_held, sum(high - low for low, high in mapped.values()))
+        elif row["op"] == "unmap":
+            assert mapped.pop(row["id"]) == (start, end)
+            assert shared(start, end, live.values()) == 0
+        else:
+            call = next(calls)
+            assert (row["op"], row["id"]) == (call["op"], call["id"])
+            if row["op"] == "alloc":
+                assert start % int(call["align"] or 512) == 0
+                assert shared(start, end, live.values()) == 0
+                assert shared(start, end, mapped.values()) == end - start >= int(call["size"])
+                live[row["id"]] = (start, end)
+            elif row["op"] == "free":
+                del live[row["id"]]
+    assert next(calls, None) is None
+    assert peak_held == result["peak_held_bytes"]
+
+
+@pytest.mark.parametrize("device", ["sim", "host", "cuda:1"])
+@pytest.mark.parametrize("flags", [["--capacity=100MiB"], ["--no-vmm"]])
+def test_verify_passes_on_every_device(berth, device, flags):
+    result = berth.replay(STREAMS, "--device", device, "--verify", *flags, stand_in={})
+    assert result["device"].startswith(device)
+    assert result["remapped_bytes"] > 0
+    assert {tag["name"] for tag in result["tags"]} >= {"weight", "gradient"}
+    assert ("mean_call_ns" in result) == (device != "sim")
+
+
+def test_verify_catches_one_flipped_bit(berth):
+    trace = berth.write(HEADER + "alloc,a,100,0,\nalloc,b,5000000,0,\nfree,a,,,\n")
+    done = berth("replay", trace, "--device", "cuda", "--verify", stand_in={"STAND_IN_CORRUPT": "3"})
+    assert done.returncode == 3
+    assert "byte 4999999 of the block allocated on line 3 had changed" in done.stderr
+
+
+def test_steps_report_their_simulated_time(berth):
+    step = "write,a,,0,\nkernel,,,0,1000\nwait,0,,1,\nread,a,,1,\nkernel,,,1,500\nstep,,,,\n"
+    result = berth.replay(berth.write(HEADER + "alloc,a,8,0,\n" + step * 2), "--verify")
+    assert result["steps"] == [
+        {"allocs": 1, "planned_allocs": 0, "simulated_ns": 69000 + 1500},
+        {"allocs": 0, "planned_allocs": 0, "simulated_ns": 1500},
+    ]
+
+
+def test_a_race_between_kernels_is_a_hazard(berth):
+    trace = "alloc,a,8,0,\nwrite,a,,0,\nkernel,,,0,9\nread,a,,1,\nkernel,,,1,9\n"
+    done = berth("replay", berth.write(HEADER + trace))
+    assert done.returncode == 3
+    assert done.stderr.startswith("berth: trace.csv:6: hazard: no fence orders a read")
+
+
+def test_the_replays_own_accesses_need_no_waits_in_the_trace(berth):
+    trace = "alloc,a,2097152,0,\nuse,a,,1,\nfree,a,,2,\nalloc,b,2097152,3,\nfree,b,,,\n"
+    assert berth.replay(berth.write(HEADER + trace))["peak_held_bytes"] == 2 * MIB
+
+
+def test_a_trace_that_does_not_fit_gives_the_report(berth):
+    done = berth("replay", STREAMS, "--capacity", "64MiB", "--json")
+    assert done.returncode == 1
+    for word in ("streams.csv:", "requested", "live", "held", "pinned", "largest gap", "(weight)"):
+        assert word in done.stderr
+    result = json.loads(done.stdout)
+    assert result["fits"] is False
+    assert result["shortage"]["requested_bytes"] + result["shortage"]["live_bytes"] > 60 * MIB
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["replay"], "no trace is given"),
+        (["rerun"], "unknown command 'rerun'"),
+        (["replay", "absent.csv"], "absent.csv: No such file"),
+        (["replay", "."], "Is a directory"),
+        (["replay", "trace.csv", "more.csv"], "give one trace"),
+        (["replay", "trace.csv", "--cap", "1GiB"], "unknown option '--cap'"),
+        (["replay", "trace.csv", "--capacity", "2G"], "--capacity: '2G' is not a size"),
+        (["replay", "trace.csv", "--capacity", "0"], "must be above 0"),
+        (["replay", "trace.csv", "--log", "--json"], "--log needs a value"),
+        (["replay", "trace.csv", "--json=1"], "takes no value"),
+        (["replay", "trace.csv", "--device", "tpu"], "unknown device 'tpu'"),
+        (["replay", "trace.csv", "--log", "./trace.csv"], "would overwrite the trace"),
+    ],
+)
+def test_bad_usage_exits_with_2(berth, words, message):
+    berth.write(HEADER)
+    done = berth(*words)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert message in done.stderr
+    assert (berth.folder / "trace.csv").read_text() == HEADER
+
+
+def test_a_full_disk_exits_with_3(berth):
+    done = berth("replay", STREAMS, "--log", "/dev/full")
+    assert (done.returncode, done.stdout) == (3, "")
+    assert "/dev/full: No space left" in done.stderr
+    with open("/dev/full", "w") as full:
+        assert berth("replay", STREAMS, stdout=full).returncode == 3
+
+
+def test_cuda_without_a_card_says_so(berth):
+    done = berth("replay", STREAMS, "--device", "cuda", stand_in={"STAND_IN_CARDS": "0"})
+    assert done.returncode == 3
+    assert "no usable NVIDIA card" in done.stderr
+
+
+@pytest.mark.skipif(ctypes.util.find_library("cuda"), reason="a CUDA driver is installed")
+def test_cuda_without_a_driver_says_so(berth):
+    done = berth("replay", STREAMS, "--device", "cuda")
+    assert done.returncode == 3
+    assert "no NVIDIA driver is installed" in done.stderr
+
+
+def test_a_bad_row_ends_a_replay_whose_input_is_still_open(berth):
+    command = [berth.build / "berth", "replay", "-"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdin.write(b"op,id,size,stream\nfree,7,,\n")
+        process.stdin.flush()
+        assert process.wait(60) == 2
+        assert b"standard input:2:" in process.stderr.read()
+
+
+def test_a_long_replay_shows_progress_on_a_terminal(berth):
+    ours, theirs = pty.openpty()
+    command = [berth.build / "berth", "replay", "-", "--json"]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=theirs
+    ) as process:
+        # More than a pipe holds, so the replay has begun when the write returns.
+        process.stdin.write(b"op,id,size\n" + b"alloc,a,1\nfree,a,\n" * 10000)
+        process.stdin.flush()
+        time.sleep(1.1)
+        output, _ = process.communicate(b"alloc,a,1\nfree,a,\n" * 100)
+    assert json.loads(output)["allocs"] == 10100
+    assert b"replaying line" in os.read(ours, 4096)
+    os.close(ours)
+    os.close(theirs)
+
+
+def test_the_generated_trace_is_up_to_date(berth):
+    assert berth.run("python3", TRACES / "make_streams.py").stdout == STREAMS.read_text()

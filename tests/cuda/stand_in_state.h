@@ -1,0 +1,54 @@
+/* What the stand-in's files share. One lock covers all of it. */
+#ifndef BERTH_TESTS_STAND_IN_STATE_H
+#define BERTH_TESTS_STAND_IN_STATE_H
+#include "base/common.h"
+#include "stand_in.h"
+
+#define MOST_CARDS 4
+#define GRANULARITY (2 * BERTH_MIB)
+
+struct CUctx_st {
+    unsigned references;
+    uint64_t used_bytes;
+};
+
+typedef struct stand_in {
+    struct CUctx_st cards[MOST_CARDS];
+    uint64_t card_count, no_vmm, max_reserve, corrupt_copy;
+    unsigned objects;
+} stand_in;
+
+extern stand_in driver;
+
+/* Takes the lock and returns success, unless the call must fail: no context, or an injection. */
+CUresult stand_in_enter(const char *call);
+CUresult stand_in_leave(CUresult result);
+/* Counts a broken rule, gives back the lock, and returns the call's error. */
+CUresult stand_in_refuse(const char *call, const char *rule);
+/* calloc(), or exit. */
+void *stand_in_new(size_t bytes);
+
+#define ENTER()                                                                                    \
+    do {                                                                                           \
+        CUresult entered = stand_in_enter(__func__);                                               \
+        if (entered != BERTH_CU_SUCCESS) {                                                         \
+            return entered;                                                                        \
+        }                                                                                          \
+    } while (0)
+
+#define RULE(condition, text)                                                                      \
+    do {                                                                                           \
+        if (!(condition)) {                                                                        \
+            return stand_in_refuse(__func__, text);                                                \
+        }                                                                                          \
+    } while (0)
+
+#define DONE() stand_in_leave(BERTH_CU_SUCCESS)
+
+/* Whether the current context's card may access all of the range. */
+bool stand_in_can_access(uint64_t address, uint64_t bytes);
+/* The bytes at a mapped address. Lowers `*bytes` to what lies in one piece there. */
+uint8_t *stand_in_data(uint64_t address, uint64_t *bytes);
+bool stand_in_has_queued_work(uint64_t address, uint64_t bytes);
+
+#endif

@@ -1,0 +1,237 @@
+/* The stand-in's streams and events. Work waits in one list, in the order of queueing. */
+#include "stand_in_state.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define MOST_STREAMS 256
+#define MOST_EVENTS 256
+
+/* Neither streams nor events are used again, so a destroyed one stays invalid. */
+struct CUstream_st {
+    CUcontext card;               /* NULL once destroyed */
+    uint64_t needs[MOST_STREAMS]; /* by stream: the last ticket that comes before its next work */
+};
+
+struct CUevent_st {
+    struct CUstream_st state; /* of its stream, at the record */
+    bool asked;
+};
+
+typedef struct work {
+    struct work *next;
+    uint64_t ticket;
+    size_t stream;
+    uint64_t to, from, bytes; /* `from` is 0 in a fill */
+    bool to_device, from_device;
+    unsigned char value;
+    CUhostFn function;
+    void *user;
+} work;
+
+static struct CUstream_st streams[MOST_STREAMS]; /* the first are the cards' legacy streams */
+static struct CUevent_st events[MOST_EVENTS];
+static size_t next_stream = MOST_CARDS, next_event;
+static work *queued, **queue_end = &queued;
+static uint64_t tickets;
+
+/* The handle 0 is the legacy stream of whichever context is current. */
+static CUstream resolve(CUstream stream)
+{
+    CUcontext card = stand_in_current_context();
+    if (stream == NULL) {
+        stream = &streams[card - driver.cards];
+        stream->card = card;
+    }
+    return stream >= streams && stream < streams + MOST_STREAMS && stream->card == card ? stream
+                                                                                        : NULL;
+}
+
+static bool is_event(CUevent event)
+{
+    return event >= events && event < events + MOST_EVENTS && event->state.card != NULL;
+}
+
+bool stand_in_has_queued_work(uint64_t address, uint64_t bytes)
+{
+    for (const work *w = queued; w != NULL; w = w->next) {
+        if ((w->to < address + bytes && address < w->to + w->bytes) ||
+            (w->from < address + bytes && address < w->from + w->bytes)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static void run(const work *w)
+{
+    for (uint64_t done = 0, piece = 0; done < w->bytes; done += piece) {
+        piece = w->bytes - done;
+        void *to = w->to_device ? stand_in_data(w->to + done, &piece) : berth_pointer(w->to + done);
+        if (w->from == 0) {
+            memset(to, w->value, piece);
+            continue;
+        }
+        const void *from =
+            w->from_device ? stand_in_data(w->from + done, &piece) : berth_pointer(w->from + done);
+        memcpy(to, from, piece);
+    }
+    if (w->from_device && !w->to_device && driver.corrupt_copy != 0 && --driver.corrupt_copy == 0) {
+        *(uint8_t *)berth_pointer(w->to + w->bytes - 1) ^= 1;
+    }
+    if (w->function != NULL) {
+        w->function(w->user);
+    }
+}
+
+/* Says whether any work comes before `state`, and runs that work if asked to. */
+static bool catch_up(const struct CUstream_st *state, bool runs)
+{
+    bool found = false;
+    work **link = &queued;
+    while (*link != NULL) {
+        work *w = *link;
+        bool before = w->ticket <= state->needs[w->stream];
+        found |= before;
+        if (before && runs) {
+            run(w);
+            *link = w->next;
+            free(w);
+        } else {
+            link = &w->next;
+        }
+    }
+    queue_end = link;
+    return found;
+}
+
+static CUresult enqueue(CUstream stream, work w)
+{
+    ENTER();
+    stream = resolve(stream);
+    RULE(stream != NULL, "the stream is destroyed, or not the current context's");
+    RULE((!w.to_device || stand_in_can_access(w.to, w.bytes)) &&
+             (!w.from_device || stand_in_can_access(w.from, w.bytes)),
+         "the memory is unmapped, or access to it is not set");
+    w.stream = (size_t)(stream - streams);
+    w.ticket = stream->needs[w.stream] = ++tickets;
+    *queue_end = memcpy(stand_in_new(sizeof(w)), &w, sizeof(w));
+    queue_end = &(*queue_end)->next;
+    return DONE();
+}
+
+CUresult cuMemcpyHtoDAsync_v2(CUdeviceptr to, const void *from, size_t bytes, CUstream stream)
+{
+    return enqueue(
+        stream, (work){.to = to, .from = berth_address(from), .bytes = bytes, .to_device = true});
+}
+
+CUresult cuMemcpyDtoHAsync_v2(void *to, CUdeviceptr from, size_t bytes, CUstream stream)
+{
+    return enqueue(
+        stream, (work){.to = berth_address(to), .from = from, .bytes = bytes, .from_device = true});
+}
+
+CUresult cuMemcpyDtoDAsync_v2(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream)
+{
+    return enqueue(
+        stream,
+        (work){.to = to, .from = from, .bytes = bytes, .to_device = true, .from_device = true});
+}
+
+CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes, CUstream stream)
+{
+    return enqueue(stream, (work){.to = to, .bytes = bytes, .to_device = true, .value = value});
+}
+
+CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void *user)
+{
+    return enqueue(stream, (work){.function = function, .user = user});
+}
+
+CUresult cuStreamCreate(CUstream *stream, unsigned flags)
+{
+    ENTER();
+    RULE(flags == BERTH_CU_STREAM_NON_BLOCKING, "it would synchronise with the legacy stream");
+    RULE(next_stream < MOST_STREAMS, "the stand-in has no more streams");
+    *stream = &streams[next_stream++];
+    (*stream)->card = stand_in_current_context();
+    driver.objects++;
+    return DONE();
+}
+
+CUresult cuStreamDestroy_v2(CUstream stream)
+{
+    ENTER();
+    RULE(stream != NULL && resolve(stream) != NULL, "no such stream");
+    stream->card = NULL;
+    driver.objects--;
+    return DONE();
+}
+
+CUresult cuStreamSynchronize(CUstream stream)
+{
+    ENTER();
+    stream = resolve(stream);
+    RULE(stream != NULL, "no such stream");
+    catch_up(stream, true);
+    return DONE();
+}
+
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags)
+{
+    ENTER();
+    stream = resolve(stream);
+    RULE(stream != NULL && is_event(event) && flags == 0, "no such stream or event");
+    for (size_t i = 0; i < MOST_STREAMS; i++) {
+        stream->needs[i] = berth_max(stream->needs[i], event->state.needs[i]);
+    }
+    return DONE();
+}
+
+CUresult cuEventCreate(CUevent *event, unsigned flags)
+{
+    ENTER();
+    RULE(flags == BERTH_CU_EVENT_DISABLE_TIMING, "an event with timing is slow");
+    RULE(next_event < MOST_EVENTS, "the stand-in has no more events");
+    *event = &events[next_event++];
+    (*event)->state.card = stand_in_current_context();
+    driver.objects++;
+    return DONE();
+}
+
+CUresult cuEventDestroy_v2(CUevent event)
+{
+    ENTER();
+    RULE(is_event(event), "no such event");
+    event->state.card = NULL;
+    driver.objects--;
+    return DONE();
+}
+
+CUresult cuEventRecord(CUevent event, CUstream stream)
+{
+    ENTER();
+    stream = resolve(stream);
+    RULE(stream != NULL && is_event(event) && event->state.card == stream->card,
+         "the event and the stream must be live, and of one context");
+    *event = (struct CUevent_st){.state = *stream};
+    return DONE();
+}
+
+CUresult cuEventQuery(CUevent event)
+{
+    ENTER();
+    RULE(is_event(event), "no such event");
+    bool pending = catch_up(&event->state, event->asked) && !event->asked;
+    event->asked = true;
+    return stand_in_leave(pending ? BERTH_CU_ERROR_NOT_READY : BERTH_CU_SUCCESS);
+}
+
+CUresult cuEventSynchronize(CUevent event)
+{
+    ENTER();
+    RULE(is_event(event), "no such event");
+    catch_up(&event->state, true);
+    return DONE();
+}
