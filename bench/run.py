@@ -168,7 +168,9 @@ def main() -> int:
         compare("Two threads at once, memory kept, mean ns a call on each", pairs, "warm")
         report_blocks(bench)
     verdict = "met" if ratio <= TARGET else "missed"
-    print(f"\nA warm call takes {ratio:.2f} of the fastest peer's time; target {TARGET}: {verdict}.")
+    print(
+        f"\nA warm call takes {ratio:.2f} of the fastest peer's time; target {TARGET}: {verdict}."
+    )
     return 0 if ratio <= TARGET else 1
 
 

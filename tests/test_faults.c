@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-#define OPERATIONS 220
+#define OPERATIONS 400
 #define OPERATIONS_AFTER 60
 
 typedef struct failing_heap {
@@ -81,7 +81,7 @@ static void sweep(fault what, unsigned seeds, uint64_t least_calls)
         while (run_with_fault(&what, i / BERTH_COUNT(counts), nth)) {
             nth++;
         }
-        assert_true(nth > least_calls);
+        assert_in_range(nth, least_calls, 10000);
     }
 }
 

@@ -26,8 +26,8 @@ enum {
     /* Take new memory, while the capacity allows, rather than wait for another stream. Streams
      * overlap more, and held bytes depend on their timing. */
     BERTH_MANAGER_GROW_BEFORE_WAITING = 1 << 2,
-    /* Debugging: fill each block's padding, and check it at the free, which then waits for the
-     * block's streams. `tail_bytes` defaults to 32. */
+    /* Debugging: fill each block's padding, and check it at the free. Both calls then wait on the
+     * host. `tail_bytes` defaults to 32. */
     BERTH_MANAGER_CHECK_GUARDS = 1 << 3
 };
 

@@ -5,7 +5,7 @@
 #include <berth/manager.h>
 BERTH_BEGIN_DECLS
 
-/* The most streams that a manager has at one time. */
+/* The most streams that a manager has at one time. Work queued on the host stream takes one. */
 #define BERTH_MAX_STREAMS 511
 
 /* Bits of berth_stream_wrap()'s flags. */

@@ -34,94 +34,81 @@ static void lay_out(const berth_manager *manager, const uint64_t *sizes, size_t 
     request->bytes = total;
 }
 
+/* The blocks of one call, from their layout to their publication. */
+typedef struct order {
+    berth_request request;
+    const berth_alloc_options *options;
+    const berth_part *parts;
+    size_t count;
+    berth_span *records, *span;
+} order;
+
 /* The stream's own free memory needs no waiting, and so no slow lock. */
-static berth_status take_own(berth_pool *pool, const berth_request *request, berth_span **out)
+static berth_status take_own(berth_pool *pool, order *wanted)
 {
-    berth_extent place = berth_search_stream(request->stream, request);
+    berth_extent place = berth_search_stream(wanted->request.stream, &wanted->request);
     if (place.first != NULL) {
+        BERTH_TRY(berth_blocks_prepare(pool, wanted->count, &wanted->records));
         BERTH_TRY(berth_claim(pool, &place));
+        wanted->span = place.first;
     }
-    *out = place.first;
     return BERTH_OK;
 }
 
-static berth_status place_blocks(berth_manager *manager, const berth_request *request,
-                                 const berth_alloc_options *options, const berth_part *parts,
-                                 size_t count, uint64_t *start)
+static berth_status take_any(berth_manager *manager, order *wanted, bool long_lived, bool checked)
+{
+    berth_request request = wanted->request;
+    if (checked) {
+        request.stream = berth_pool_host(&manager->pool); /* which fills the guards */
+    }
+    BERTH_TRY(berth_blocks_prepare(&manager->pool, wanted->count, &wanted->records));
+    BERTH_TRY(berth_shortage_find_room(manager, &request, long_lived, &wanted->span));
+    return checked ? berth_guards_fill(manager, wanted->span, wanted->parts, wanted->count)
+                   : BERTH_OK;
+}
+
+static berth_status place_blocks(berth_manager *manager, order *wanted)
 {
     berth_pool *pool = &manager->pool;
-    bool long_lived = (options->flags & BERTH_ALLOC_LONG_LIVED) != 0;
-    berth_span *records = NULL;
-    berth_span *span = NULL;
+    bool long_lived = (wanted->options->flags & BERTH_ALLOC_LONG_LIVED) != 0;
+    bool checked = berth_manager_has(manager, BERTH_MANAGER_CHECK_GUARDS);
     berth_status status = BERTH_OK;
-    if (!long_lived && request->bytes <= BERTH_MAX_BYTES && !manager->careful) {
-        BERTH_TRY(berth_blocks_prepare(pool, count, &records));
-        status = take_own(pool, request, &span);
+    if (!long_lived && !checked && !manager->careful && wanted->request.bytes <= BERTH_MAX_BYTES) {
+        status = take_own(pool, wanted);
     }
-    if (status == BERTH_OK && span == NULL) {
-        berth_blocks_unprepare(pool, records);
-        records = NULL;
+    if (status == BERTH_OK && wanted->span == NULL) {
         berth_manager_begin_slow(manager);
-        status = berth_blocks_prepare(pool, count, &records);
-        if (status == BERTH_OK) {
-            status = berth_shortage_find_room(manager, request, long_lived, &span);
-        }
-        berth_manager_end_slow(manager, status);
+        status = berth_manager_end_slow(manager, take_any(manager, wanted, long_lived, checked));
     }
     if (status != BERTH_OK) {
-        berth_blocks_unprepare(pool, records);
+        berth_blocks_unprepare(pool, wanted->records);
         return status;
     }
-    *start = span->address;
-    berth_blocks_publish(pool, span, request->stream, options->tag, parts, count, records);
+    berth_blocks_publish(pool, wanted->span, wanted->request.stream, wanted->options->tag,
+                         wanted->parts, wanted->count, wanted->records);
     return BERTH_OK;
-}
-
-static berth_status fill_guards(berth_manager *manager, const berth_part *parts, size_t count,
-                                uint64_t start)
-{
-    berth_status status = BERTH_OK;
-    uint64_t at = start;
-    for (size_t i = 0; i < count && status == BERTH_OK; at += parts[i++].bytes) {
-        status = berth_guards_fill(manager, *berth_block_link(&manager->pool, at + parts[i].front));
-    }
-    if (status == BERTH_OK) {
-        return BERTH_OK;
-    }
-    berth_failure failure;
-    berth_failure_keep(&failure, status);
-    for (size_t i = 0; i < count; start += parts[i++].bytes) {
-        berth_manager_free_block(manager, start + parts[i].front);
-    }
-    return berth_failure_raise(&failure);
 }
 
 static berth_status alloc_parts(berth_manager *manager, const uint64_t *sizes, size_t count,
                                 const berth_alloc_options *options, berth_part *parts, void **out)
 {
     berth_pool *pool = &manager->pool;
-    berth_request request = {.stream = options->stream};
-    BERTH_TRY(berth_manager_resolve(manager, &request.stream));
+    order wanted = {{.stream = options->stream}, options, parts, count};
+    BERTH_TRY(berth_manager_resolve(manager, &wanted.request.stream));
     BERTH_TRY(berth_tags_check(manager, options->tag));
     if (pool->allocs >= manager->history.next_tick) {
         berth_history_tick(manager);
     }
-    lay_out(manager, sizes, count, options, parts, &request);
-    uint64_t start = 0;
-    BERTH_TRY(place_blocks(manager, &request, options, parts, count, &start));
+    lay_out(manager, sizes, count, options, parts, &wanted.request);
+    BERTH_TRY(place_blocks(manager, &wanted));
 
-    uint64_t at = start;
-    for (size_t i = 0; i < count; at += parts[i++].bytes) {
-        const berth_span *block = *berth_block_link(pool, at + parts[i].front);
-        berth_tags_count_alloc(manager, block);
-        berth_events_send_block(manager, BERTH_EVENT_ALLOC, block, request.stream,
-                                options->alignment);
-    }
-    if (berth_manager_has(manager, BERTH_MANAGER_CHECK_GUARDS)) {
-        BERTH_TRY(fill_guards(manager, parts, count, start));
-    }
+    uint64_t start = wanted.span->address;
     for (size_t i = 0; i < count; start += parts[i++].bytes) {
-        out[i] = berth_pointer(start + parts[i].front);
+        const berth_span *block = *berth_block_link(pool, start + parts[i].front);
+        berth_tags_count_alloc(manager, block);
+        berth_events_send_block(manager, BERTH_EVENT_ALLOC, block, wanted.request.stream,
+                                options->alignment);
+        out[i] = berth_pointer(block->address);
     }
     return BERTH_OK;
 }

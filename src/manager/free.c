@@ -2,7 +2,7 @@
 #include "manager/manager.h"
 #include "pool/fast.h"
 
-berth_status berth_manager_free_block(berth_manager *manager, uint64_t address)
+static berth_status free_block(berth_manager *manager, uint64_t address)
 {
     berth_pool *pool = &manager->pool;
     berth_span *block = NULL;
@@ -44,7 +44,7 @@ static berth_status check_and_free(berth_manager *manager, uint64_t address)
     if (overrun.status != BERTH_OK && overrun.status != BERTH_ERR_OVERRUN) {
         return overrun.status;
     }
-    BERTH_TRY(berth_manager_free_block(manager, address));
+    BERTH_TRY(free_block(manager, address));
     return overrun.status == BERTH_OK ? BERTH_OK : berth_failure_raise(&overrun);
 }
 
@@ -60,7 +60,7 @@ static BERTH_NOINLINE berth_status free_slowly(berth_manager *manager, void *add
     if (status == BERTH_OK) {
         status = berth_manager_has(manager, BERTH_MANAGER_CHECK_GUARDS)
                      ? check_and_free(manager, at)
-                     : berth_manager_free_block(manager, at);
+                     : free_block(manager, at);
     }
     return berth_manager_leave(manager, status);
 }

@@ -8,27 +8,33 @@ typedef struct guards {
     uint64_t start[2], bytes[2];
 } guards;
 
-static guards guards_of(const berth_span *block)
+static guards guards_of(uint64_t start, berth_part part)
 {
-    uint64_t front = berth_block_front(block);
-    return (guards){
-        .start = {block->address - front, block->address + block->requested},
-        .bytes = {front, block->bytes - front - block->requested},
-    };
+    uint64_t used = part.front + part.requested;
+    return (guards){.start = {start, start + used}, .bytes = {part.front, part.bytes - used}};
 }
 
-berth_status berth_guards_fill(berth_manager *manager, const berth_span *block)
+berth_status berth_guards_fill(berth_manager *manager, berth_span *span, const berth_part *parts,
+                               size_t count)
 {
-    berth_stream *stream = berth_span_stream(&manager->pool, block);
-    guards padding = guards_of(block);
-    for (size_t side = 0; side < 2; side++) {
-        berth_work fill = {.kind = BERTH_WORK_FILL,
-                           .target = berth_pointer(padding.start[side]),
-                           .bytes = padding.bytes[side],
-                           .value = GUARD_VALUE};
-        BERTH_TRY(berth_manager_submit(manager, stream, &fill));
+    berth_status status = berth_manager_equip_host(manager);
+    uint64_t start = span->address;
+    for (size_t i = 0; i < count; start += parts[i++].bytes) {
+        guards padding = guards_of(start, parts[i]);
+        for (size_t side = 0; side < 2 && status == BERTH_OK; side++) {
+            berth_work fill = {.kind = BERTH_WORK_FILL,
+                               .target = berth_pointer(padding.start[side]),
+                               .bytes = padding.bytes[side],
+                               .value = GUARD_VALUE};
+            status = berth_manager_submit(manager, berth_pool_host(&manager->pool), &fill);
+        }
     }
-    return BERTH_OK;
+    if (status != BERTH_OK) {
+        /* A fill may still be queued. */
+        span->kind = berth_kind(BERTH_SPAN_CLAIMED, berth_stream_id(manager->host_work));
+        berth_pool_release(&manager->pool, span, NULL);
+    }
+    return status;
 }
 
 /* Sets `*damaged` to the first address in the range that lost its value, if there is one. */
@@ -54,7 +60,9 @@ berth_status berth_guards_check(berth_manager *manager, const berth_span *block)
     berth_pool *pool = &manager->pool;
     const berth_span was = *block;
     berth_users users = berth_blocks_users(block);
-    guards padding = guards_of(block);
+    uint64_t front = berth_block_front(block);
+    guards padding =
+        guards_of(block->address - front, (berth_part){block->bytes, front, block->requested});
     BERTH_EACH_USER(id, &users) {
         BERTH_TRY(berth_order_catch_up(berth_pool_host(pool), pool->streams[id]));
     }

@@ -109,7 +109,9 @@ static void end_round(berth_manager *manager)
     history->high_bytes = recent;
     uint64_t keep_bytes = berth_round_up(recent, pool->page_bytes);
     berth_shortage_review(manager);
-    if (give_back(manager, keep_bytes, recent) == BERTH_OK) {
+    /* A segment that was sized for the burst goes even if a smaller one must take its place. */
+    uint64_t floor_bytes = manager->options.segment_bytes != 0 ? recent : 0;
+    if (give_back(manager, keep_bytes, floor_bytes) == BERTH_OK) {
         history->given_up_bytes = burst;
         history->remapped_at_shrink = pool->totals.remapped_bytes;
         history->restless_rounds = 0;

@@ -48,6 +48,7 @@ struct berth_manager {
     berth_listener listeners[BERTH_MAX_LISTENERS];
     size_t listener_count;
     atomic_uintptr_t listening_thread; /* the thread that is inside a listener, or 0 */
+    berth_stream *host_work;           /* runs the work of the host stream; made on first use */
     /* Where guards are copied to, under the slow lock. It outlasts a copy whose wait failed. */
     uint8_t guard_chunk[BERTH_GUARD_CHUNK_BYTES];
 };
@@ -86,7 +87,9 @@ typedef struct berth_work {
     berth_task_fn *task;
 } berth_work;
 
-/* Queues the work; on the host stream, it is done on return. Unlocks. */
+/* Makes `host_work`, if the device has streams and it is not there yet. Slow; unlocks. */
+berth_status berth_manager_equip_host(berth_manager *manager);
+/* Queues the work; on the host stream, which must be equipped, it is done on return. Unlocks. */
 berth_status berth_manager_submit(berth_manager *manager, berth_stream *stream,
                                   const berth_work *work);
 
@@ -143,15 +146,14 @@ const char *berth_tags_name(const berth_manager *manager, berth_tag tag);
 void berth_tags_count_alloc(berth_manager *manager, const berth_span *block);
 void berth_tags_count_free(berth_manager *manager, const berth_span *block);
 
-/* guards.c. Both unlock. */
+/* guards.c */
 
-berth_status berth_guards_fill(berth_manager *manager, const berth_span *block);
+/* Fills the padding in a claimed span that the host may use. A failure frees the span. Slow;
+ * unlocks. */
+berth_status berth_guards_fill(berth_manager *manager, berth_span *span, const berth_part *parts,
+                               size_t count);
+/* Unlocks. */
 berth_status berth_guards_check(berth_manager *manager, const berth_span *block);
-
-/* free.c */
-
-/* Frees the block without a look at its guards. Unlocks. */
-berth_status berth_manager_free_block(berth_manager *manager, uint64_t address);
 
 /* inspect.c */
 

@@ -197,7 +197,7 @@ static berth_status grow_if_preferred(attempt *a)
     bool preferred =
         berth_manager_has(a->manager, BERTH_MANAGER_GROW_BEFORE_WAITING) &&
         berth_round_up(a->request->bytes, a->pool->page_bytes) <= berth_pool_room(a->pool);
-    return preferred ? map_memory(a, UINT64_MAX, BERTH_QUICK) : BERTH_OK;
+    return preferred ? map_memory(a, UINT64_MAX, BERTH_WITHOUT_WAITING) : BERTH_OK;
 }
 
 static berth_status grow_or_remap(attempt *a)

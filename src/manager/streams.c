@@ -105,6 +105,15 @@ static berth_status queue(const berth_device *device, void *native, const berth_
                       entries[work->kind]);
 }
 
+berth_status berth_manager_equip_host(berth_manager *manager)
+{
+    if (manager->host_work != NULL ||
+        !berth_device_can(manager->pool.device, BERTH_DEVICE_STREAMS)) {
+        return BERTH_OK;
+    }
+    return berth_pool_add_stream(&manager->pool, NULL, false, &manager->host_work);
+}
+
 berth_status berth_manager_submit(berth_manager *manager, berth_stream *stream,
                                   const berth_work *work)
 {
@@ -112,19 +121,26 @@ berth_status berth_manager_submit(berth_manager *manager, berth_stream *stream,
     if (work->kind != BERTH_WORK_CALL && work->bytes == 0) {
         return BERTH_OK;
     }
-    if (stream->id == 0) {
-        BERTH_TRY(berth_pool_equip_host(pool));
-    }
-    void *native = stream->native;
+    berth_stream *runner =
+        stream->id == 0 && manager->host_work != NULL ? manager->host_work : stream;
+    void *native = runner->native;
     berth_lock_give(&pool->lock);
     BERTH_TRY(berth_pool_relock(pool, queue(pool->device, native, work)));
-    return stream->id == 0 ? berth_pool_drain_host(pool) : BERTH_OK;
+    return berth_order_catch_up(stream, runner);
 }
 
 static berth_status submit(berth_manager *manager, berth_stream *stream, berth_work work)
 {
     BERTH_TRY(enter_on(manager, &stream));
-    return berth_manager_leave(manager, berth_manager_submit(manager, stream, &work));
+    berth_status status = BERTH_OK;
+    if (stream->id == 0 && manager->host_work == NULL) {
+        berth_manager_begin_slow(manager);
+        status = berth_manager_end_slow(manager, berth_manager_equip_host(manager));
+    }
+    if (status == BERTH_OK) {
+        status = berth_manager_submit(manager, stream, &work);
+    }
+    return berth_manager_leave(manager, status);
 }
 
 berth_status berth_stream_copy(berth_manager *manager, berth_stream *stream, berth_copy_kind kind,

@@ -17,7 +17,7 @@ static berth_status claim_idle(berth_pool *pool, uint64_t *wanted, berth_effort 
         return BERTH_OK;
     }
     uint64_t page = pool->page_bytes;
-    BERTH_TRY(berth_search_list_runs(pool, effort == BERTH_QUICK ? page / 2 : 0, SIZE_MAX));
+    BERTH_TRY(berth_search_list_runs(pool, effort == BERTH_THOROUGH ? 0 : page / 2, SIZE_MAX));
     size_t with_pages = 0;
     for (size_t i = 0; i < pool->runs.count; i++) {
         berth_extent run = pool->runs.items[i];

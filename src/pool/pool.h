@@ -155,11 +155,6 @@ berth_status berth_order_poll(berth_stream *stream, uint64_t epoch);
 /* `native` is NULL to create the stream. Slow; unlocks. */
 berth_status berth_pool_add_stream(berth_pool *pool, void *const *native, bool may_vanish,
                                    berth_stream **out);
-/* Gives the host a native stream and a fence of its own, for work that it waits for at once, if the
- * device has streams. Unlocks. */
-berth_status berth_pool_equip_host(berth_pool *pool);
-/* Waits for that work. Unlocks. */
-berth_status berth_pool_drain_host(berth_pool *pool);
 /* Unlocks. */
 berth_status berth_pool_retire_stream(berth_stream *stream);
 /* Waits for every stream, and destroys them. Unlocks. */
@@ -195,8 +190,9 @@ void berth_pool_file(berth_pool *pool, berth_span *span);
 /* search.c. The pool is not changed; a search that finds nothing leaves `first` NULL. */
 
 typedef enum berth_effort {
-    BERTH_QUICK,   /* bounded work, for the common case */
-    BERTH_THOROUGH /* finds room wherever there is some */
+    BERTH_QUICK,          /* bounded work, for the common case */
+    BERTH_THOROUGH,       /* finds room wherever there is some */
+    BERTH_WITHOUT_WAITING /* quick, and among holes only where no stream has to be waited for */
 } berth_effort;
 
 /* A close fit among the free spans of `owner`. O(1). */

@@ -106,6 +106,12 @@ berth_status berth_regions_add_segment(berth_pool *pool, berth_stream *stream, u
     BERTH_TRY(prepare(pool, records));
     void *base = NULL;
     berth_status status = BERTH_POOL_CALL(pool, segment_alloc, bytes, &base);
+    if (status == BERTH_OK && (base == NULL || berth_address(base) % pool->grain != 0)) {
+        BERTH_POOL_CALL(pool, segment_free, base, bytes);
+        status =
+            BERTH_FAIL(BERTH_ERR_DEVICE, "%s gave a segment at %p, which is NULL or not aligned",
+                       pool->device->name, base);
+    }
     if (status != BERTH_OK) {
         return unprepare(pool, records, status);
     }

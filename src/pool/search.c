@@ -198,18 +198,32 @@ static bool is_open_space(const berth_pool *pool, uint64_t bytes)
     return bytes > pool->totals.held_bytes;
 }
 
+static bool needs_no_wait(const berth_stream *stream, berth_extent range)
+{
+    for (const berth_span *span = range.first; span->address < range.end; span = span->right) {
+        if (is_free(span) &&
+            !berth_order_is_ready(stream, berth_span_stream(stream->pool, span), span->epoch)) {
+            return false;
+        }
+    }
+    return true;
+}
+
 typedef struct choice {
     berth_extent place;
     uint64_t cost;
 } choice;
 
-static void consider(const berth_pool *pool, choice *best, berth_extent place, berth_effort effort)
+static void consider(const berth_request *request, choice *best, berth_extent place,
+                     berth_effort effort)
 {
-    if (place.first == NULL) {
+    const berth_pool *pool = request->stream->pool;
+    if (place.first == NULL ||
+        (effort == BERTH_WITHOUT_WAITING && !needs_no_wait(request->stream, place))) {
         return;
     }
     uint64_t cost =
-        effort == BERTH_QUICK ? bytes_to_map(pool, &place) : bytes_to_take(pool, &place);
+        effort == BERTH_THOROUGH ? bytes_to_take(pool, &place) : bytes_to_map(pool, &place);
     if (cost < best->cost || (cost == best->cost && place.start < best->place.start)) {
         *best = (choice){place, cost};
     }
@@ -220,10 +234,13 @@ berth_extent berth_search_holes(const berth_pool *pool, const berth_request *req
 {
     choice best = {.cost = UINT64_MAX};
     for (berth_span *hole = pool->holes; hole != &pool->holes_end; hole = hole->next) {
-        consider(pool, &best, place_low(space_upward(hole, request), request), effort);
+        consider(request, &best, place_low(space_upward(hole, request), request), effort);
+        if (effort == BERTH_WITHOUT_WAITING) {
+            consider(request, &best, place_in_span(hole, request), effort);
+        }
         /* The far end of open space is kept for long-lived blocks while there is a choice. */
         if (effort == BERTH_THOROUGH || !is_open_space(pool, hole->bytes)) {
-            consider(pool, &best, place_high(space_downward(hole, request), request), effort);
+            consider(request, &best, place_high(space_downward(hole, request), request), effort);
         }
     }
     return best.place;
@@ -253,17 +270,6 @@ static uint64_t stranded_bytes(const berth_pool *pool, uint64_t start, uint64_t 
 static uint64_t stranded_beside(const berth_pool *pool, berth_extent gap, berth_extent place)
 {
     return stranded_bytes(pool, gap.start, place.start) + stranded_bytes(pool, place.end, gap.end);
-}
-
-static bool needs_no_wait(const berth_stream *stream, berth_extent gap)
-{
-    for (const berth_span *span = gap.first; span->address < gap.end; span = span->right) {
-        if (is_free(span) &&
-            !berth_order_is_ready(stream, berth_span_stream(stream->pool, span), span->epoch)) {
-            return false;
-        }
-    }
-    return true;
 }
 
 static void keep_shorter(berth_extent *best, berth_extent gap, const berth_request *request)

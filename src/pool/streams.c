@@ -90,43 +90,6 @@ berth_status berth_pool_add_stream(berth_pool *pool, void *const *native, bool m
     return BERTH_OK;
 }
 
-berth_status berth_pool_equip_host(berth_pool *pool)
-{
-    berth_stream *host = berth_pool_host(pool);
-    if (host->owned || !berth_device_can(pool->device, BERTH_DEVICE_STREAMS)) {
-        return BERTH_OK;
-    }
-    void *fence = NULL;
-    void *native = NULL;
-    BERTH_TRY(BERTH_POOL_CALL(pool, fence_create, &fence));
-    berth_failure failure;
-    berth_failure_keep(&failure, BERTH_POOL_CALL(pool, stream_create, &native));
-    if (failure.status == BERTH_OK && !host->owned) {
-        host->native = native;
-        host->fence = fence;
-        host->owned = true;
-        return BERTH_OK;
-    }
-    /* Either that failed, or another thread was first. */
-    if (failure.status == BERTH_OK) {
-        BERTH_POOL_CALL(pool, stream_destroy, native);
-    }
-    BERTH_POOL_CALL(pool, fence_destroy, fence);
-    return failure.status == BERTH_OK ? BERTH_OK : berth_failure_raise(&failure);
-}
-
-berth_status berth_pool_drain_host(berth_pool *pool)
-{
-    const berth_stream *host = berth_pool_host(pool);
-    if (!host->owned) {
-        return BERTH_OK;
-    }
-    pool->totals.fence_records++;
-    BERTH_TRY(BERTH_POOL_CALL(pool, fence_record, host->fence, host->native));
-    pool->totals.host_waits++;
-    return BERTH_POOL_CALL(pool, fence_sync, host->fence);
-}
-
 berth_status berth_pool_retire_stream(berth_stream *stream)
 {
     berth_pool *pool = stream->pool;
@@ -148,16 +111,12 @@ berth_status berth_pool_retire_stream(berth_stream *stream)
 
 void berth_pool_close_streams(berth_pool *pool)
 {
-    if (pool->stream_count == 0) {
-        return;
-    }
-    berth_pool_drain_host(pool);
     for (uint32_t id = 1; id < pool->stream_count; id++) {
         berth_stream *stream = pool->streams[id];
         seal(stream);
         berth_order_after(berth_pool_host(pool), stream, stream->fenced);
     }
-    for (uint32_t id = berth_pool_host(pool)->owned ? 0 : 1; id < pool->stream_count; id++) {
+    for (uint32_t id = 1; id < pool->stream_count; id++) {
         berth_stream *stream = pool->streams[id];
         if (stream->phase == BERTH_STREAM_OPEN && stream->owned) {
             BERTH_POOL_CALL(pool, stream_destroy, stream->native);

@@ -89,13 +89,16 @@ def test_verify_passes_on_every_device(berth, device, flags):
 
 def test_verify_catches_one_flipped_bit(berth):
     trace = berth.write(HEADER + "alloc,a,100,0,\nalloc,b,5000000,0,\nfree,a,,,\n")
-    done = berth("replay", trace, "--device", "cuda", "--verify", stand_in={"STAND_IN_CORRUPT": "3"})
+    done = berth(
+        "replay", trace, "--device", "cuda", "--verify", stand_in={"STAND_IN_CORRUPT": "3"}
+    )
     assert done.returncode == 3
     assert "byte 4999999 of the block allocated on line 3 had changed" in done.stderr
 
 
 def test_steps_report_their_simulated_time(berth):
-    step = "write,a,,0,\nkernel,,,0,1000\nwait,0,,1,\nread,a,,1,\nkernel,,,1,500\nstep,,,,\n"
+    step = "write,a,,0,\nkernel,,,0,1000\nwait,0,,1,\nread,a,,1,\nkernel,,,1,500\n"
+    step += "wait,1,,0,\nstep,,,,\n"
     result = berth.replay(berth.write(HEADER + "alloc,a,8,0,\n" + step * 2), "--verify")
     assert result["steps"] == [
         {"allocs": 1, "planned_allocs": 0, "simulated_ns": 69000 + 1500},
@@ -164,7 +167,7 @@ def test_cuda_without_a_card_says_so(berth):
     assert "no usable NVIDIA card" in done.stderr
 
 
-@pytest.mark.skipif(ctypes.util.find_library("cuda"), reason="a CUDA driver is installed")
+@pytest.mark.skipif(bool(ctypes.util.find_library("cuda")), reason="a CUDA driver is installed")
 def test_cuda_without_a_driver_says_so(berth):
     done = berth("replay", STREAMS, "--device", "cuda")
     assert done.returncode == 3

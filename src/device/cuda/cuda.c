@@ -8,7 +8,8 @@
 
 /* What PyTorch's blocks have, and so what kernels have come to expect. */
 #define BLOCK_ALIGNMENT 512
-/* cuMemAlloc promises 256 only; it starts sizes like this one on a page. */
+/* cuMemAlloc promises an alignment of 256 only. It takes whole pages from the card anyway, and
+ * starts an allocation of at least this size on one. */
 #define SEGMENT_GRANULARITY (2 * BERTH_MIB)
 
 typedef struct card {
@@ -65,7 +66,7 @@ static berth_status cuda_segment_alloc(void *context, uint64_t bytes, void **add
                           BERTH_SIZE(gpu->total_bytes));
     }
     CUdeviceptr start = 0;
-    BERTH_TRY(WORK(gpu, cuMemAlloc, &start, bytes));
+    BERTH_TRY(WORK(gpu, cuMemAlloc, &start, berth_max(bytes, SEGMENT_GRANULARITY)));
     *address = berth_pointer(start);
     return BERTH_OK;
 }
