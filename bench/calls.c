@@ -125,6 +125,7 @@ static void time_trace(const char *path, unsigned threads)
     free(load.calls);
 }
 
+/* 31 bits. */
 static uint64_t next_random(uint64_t *state)
 {
     *state = *state * UINT64_C(6364136223846793005) + UINT64_C(1442695040888963407);
@@ -143,7 +144,7 @@ static double churn_ns(workload *load, void **slots, size_t drawn_from, uint64_t
 {
     load->count = CHURN_CALLS;
     for (size_t i = 0; i < load->count; i += 2) {
-        uint32_t slot = (uint32_t)(next_random(state) % drawn_from);
+        uint32_t slot = (uint32_t)(next_random(state) * drawn_from >> 31);
         load->calls[i] = (call){.slot = slot};
         load->calls[i + 1] = (call){random_bytes(state), slot};
     }

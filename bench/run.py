@@ -93,7 +93,7 @@ class Bench:
         ]
         return [
             {key: median(run[key] for run in runs) for key in runs[0]} if all(runs) else {}
-            for runs in zip(*rounds)
+            for runs in zip(*rounds, strict=True)
         ]
 
 
@@ -112,7 +112,7 @@ def compare(title: str, results: dict[str, list[Figures]], key: str) -> float:
     rows = {name: [figures.get(key) for figures in row] for name, row in results.items()}
     rows["mean"] = [
         None if None in column else mean(value for value in column if value is not None)
-        for column in zip(*rows.values())
+        for column in zip(*rows.values(), strict=True)
     ]
 
     def ratio(row: Sequence[float | None]) -> float:

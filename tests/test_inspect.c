@@ -1,6 +1,5 @@
 /* Statistics, the walk, events, and the checker. */
 #include "manager/manager.h"
-#include "pool/fast.h"
 #include "support/rig.h"
 
 #include <stdio.h>
@@ -124,7 +123,8 @@ TEST(the_checker_sees_planted_damage)
     assert_ok(berth_tag_get(r.manager, "t", &tag));
     berth_pool *pool = &r.manager->pool;
     char *address = alloc_with(&r, 4096, WITH(.stream = r.a, .tag = tag));
-    berth_span *block = *berth_block_link(pool, berth_address(address));
+    berth_span *block = NULL;
+    assert_ok(berth_blocks_find(pool, berth_address(address), &block));
     uint64_t *fields[] = {
         &block->bytes,        &block->right->address,
         &block->right->bytes, &pool->live_bytes,

@@ -89,9 +89,9 @@ TEST(blocks_shared_with_a_stalled_stream_do_not_pile_up)
         sem_init(&gate, 0, 0);
         uint8_t seen[ROUNDS];
         assert_ok(berth_stream_call(r.manager, r.b, stall, &gate));
-        for (uint8_t round = 0; round < ROUNDS; round++) {
+        for (size_t round = 0; round < ROUNDS; round++) {
             char *block = alloc_on(&r, 16 * MIB, r.a);
-            assert_ok(berth_stream_fill(r.manager, r.a, block, round, 4096));
+            assert_ok(berth_stream_fill(r.manager, r.a, block, (uint8_t)round, 4096));
             assert_ok(berth_stream_wait(r.manager, r.b, r.a));
             assert_ok(
                 berth_stream_copy(r.manager, r.b, BERTH_COPY_TO_HOST, &seen[round], block, 1));
@@ -101,7 +101,7 @@ TEST(blocks_shared_with_a_stalled_stream_do_not_pile_up)
         assert_int_equal(stats_of(&r).peak_held_bytes, 16 * MIB);
         sem_post(&gate);
         assert_ok(berth_stream_sync(r.manager, r.b));
-        for (uint8_t round = 0; !r.simulated && round < ROUNDS; round++) {
+        for (size_t round = 0; !r.simulated && round < ROUNDS; round++) {
             assert_int_equal(seen[round], round);
         }
         rig_close(&r);

@@ -105,6 +105,7 @@ static berth_status alloc_parts(berth_manager *manager, const uint64_t *sizes, s
     uint64_t start = wanted.span->address;
     for (size_t i = 0; i < count; start += parts[i++].bytes) {
         const berth_span *block = *berth_block_link(pool, start + parts[i].front);
+        BERTH_ASSERT(block != NULL);
         berth_tags_count_alloc(manager, block);
         berth_events_send_block(manager, BERTH_EVENT_ALLOC, block, wanted.request.stream,
                                 options->alignment);

@@ -153,10 +153,10 @@ berth_status berth_stream_copy(berth_manager *manager, berth_stream *stream, ber
     if (kind < BERTH_COPY_TO_DEVICE || kind > BERTH_COPY_ON_DEVICE) {
         return BERTH_FAIL(BERTH_ERR_ARGUMENT, "%d is no berth_copy_kind", (int)kind);
     }
+    BERTH_REQUIRE(manager);
     /* A device that is not the host may number its memory as it likes. */
-    bool one_space =
-        kind == BERTH_COPY_ON_DEVICE ||
-        (manager != NULL && berth_device_can(manager->pool.device, BERTH_DEVICE_HOST_ACCESS));
+    bool one_space = kind == BERTH_COPY_ON_DEVICE ||
+                     berth_device_can(manager->pool.device, BERTH_DEVICE_HOST_ACCESS);
     if (one_space && berth_overlap(berth_address(to), berth_address(from), bytes)) {
         return BERTH_FAIL(BERTH_ERR_ARGUMENT, "a copy of %s from %p to %p overlaps itself",
                           BERTH_SIZE(bytes), from, to);

@@ -209,7 +209,9 @@ static void free_piece(berth_pool *pool, berth_span *piece)
 
 void berth_blocks_free(berth_pool *pool, berth_span *block)
 {
-    berth_block_leave(pool, berth_block_link(pool, block->address));
+    berth_span **link = berth_block_link(pool, block->address);
+    BERTH_ASSERT(*link != NULL);
+    berth_block_leave(pool, link);
     if (berth_span_is(block) == BERTH_SPAN_PIECE) {
         free_piece(pool, block);
     } else {

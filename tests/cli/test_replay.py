@@ -1,7 +1,7 @@
 """`berth replay`: its results, its log and its exit statuses."""
 
 import csv
-import ctypes.util
+import ctypes
 import json
 import os
 import pty
@@ -167,7 +167,14 @@ def test_cuda_without_a_card_says_so(berth):
     assert "no usable NVIDIA card" in done.stderr
 
 
-@pytest.mark.skipif(bool(ctypes.util.find_library("cuda")), reason="a CUDA driver is installed")
+def has_driver():
+    try:
+        return bool(ctypes.CDLL("libcuda.so.1"))
+    except OSError:
+        return False
+
+
+@pytest.mark.skipif(has_driver(), reason="a CUDA driver is installed")
 def test_cuda_without_a_driver_says_so(berth):
     done = berth("replay", STREAMS, "--device", "cuda")
     assert done.returncode == 3

@@ -6,10 +6,10 @@
 #define BUS_BYTES_PER_NS 50
 #define DEVICE_BYTES_PER_NS 1250
 
-typedef struct fence {
+typedef struct mark {
     berth_sim_clock clock;
     uint64_t end_ns;
-} fence;
+} mark;
 
 /* What an operation does that the host can see. It runs once the host has waited for it. */
 typedef struct berth_sim_effect {
@@ -113,7 +113,7 @@ static berth_status find_stream(berth_sim *sim, void *native, berth_sim_stream *
     return BERTH_OK;
 }
 
-static berth_status find_fence(berth_sim *sim, void *native, fence **found)
+static berth_status find_fence(berth_sim *sim, void *native, mark **found)
 {
     if (native == NULL || berth_map_find(&sim->fences, berth_address(native)) == NULL) {
         berth_sim_hazard(sim, "use of fence %p, which does not exist", native);
@@ -158,62 +158,62 @@ berth_status berth_sim_stream_destroy(berth_sim *sim, void *stream)
     return BERTH_OK;
 }
 
-berth_status berth_sim_stream_wait(berth_sim *sim, void *stream, void *native_fence)
+berth_status berth_sim_stream_wait(berth_sim *sim, void *stream, void *fence)
 {
     berth_sim_stream *waiter = NULL;
-    fence *awaited = NULL;
+    mark *awaited = NULL;
     BERTH_TRY(find_stream(sim, stream, &waiter));
-    BERTH_TRY(find_fence(sim, native_fence, &awaited));
+    BERTH_TRY(find_fence(sim, fence, &awaited));
     BERTH_TRY(join(sim, &waiter->clock, &awaited->clock));
     waiter->end_ns = berth_max(waiter->end_ns, awaited->end_ns);
     return BERTH_OK;
 }
 
-berth_status berth_sim_fence_create(berth_sim *sim, void **native)
+berth_status berth_sim_fence_create(berth_sim *sim, void **fence)
 {
     BERTH_TRY(berth_map_reserve(&sim->fences, &sim->heap, sim->fences.count + 1));
-    fence *made = berth_heap_alloc(&sim->heap, sizeof(*made));
+    mark *made = berth_heap_alloc(&sim->heap, sizeof(*made));
     if (made == NULL) {
         return BERTH_OUT_OF_HOST_MEMORY();
     }
     berth_map_put(&sim->fences, berth_address(made), 0);
     sim->stats.objects++;
-    *native = made;
+    *fence = made;
     return BERTH_OK;
 }
 
-static void free_fence(berth_sim *sim, fence *gone)
+static void free_fence(berth_sim *sim, mark *gone)
 {
     BERTH_ARRAY_FREE(&sim->heap, &gone->clock);
     berth_heap_free(&sim->heap, gone, sizeof(*gone));
 }
 
-berth_status berth_sim_fence_destroy(berth_sim *sim, void *native)
+berth_status berth_sim_fence_destroy(berth_sim *sim, void *fence)
 {
-    fence *found = NULL;
-    BERTH_TRY(find_fence(sim, native, &found));
+    mark *found = NULL;
+    BERTH_TRY(find_fence(sim, fence, &found));
     berth_map_remove(&sim->fences, berth_address(found));
     free_fence(sim, found);
     sim->stats.objects--;
     return BERTH_OK;
 }
 
-berth_status berth_sim_fence_record(berth_sim *sim, void *native, void *stream)
+berth_status berth_sim_fence_record(berth_sim *sim, void *fence, void *stream)
 {
     berth_sim_stream *source = NULL;
-    fence *mark = NULL;
+    mark *recorded = NULL;
     BERTH_TRY(find_stream(sim, stream, &source));
-    BERTH_TRY(find_fence(sim, native, &mark));
-    BERTH_TRY(BERTH_ARRAY_RESERVE(&sim->heap, &mark->clock, sim->streams.count));
-    memset(mark->clock.items, 0, mark->clock.room * sizeof(uint64_t));
-    mark->end_ns = source->end_ns;
-    return join(sim, &mark->clock, &source->clock);
+    BERTH_TRY(find_fence(sim, fence, &recorded));
+    BERTH_TRY(BERTH_ARRAY_RESERVE(&sim->heap, &recorded->clock, sim->streams.count));
+    memset(recorded->clock.items, 0, recorded->clock.room * sizeof(uint64_t));
+    recorded->end_ns = source->end_ns;
+    return join(sim, &recorded->clock, &source->clock);
 }
 
-berth_status berth_sim_fence_sync(berth_sim *sim, void *native)
+berth_status berth_sim_fence_sync(berth_sim *sim, void *fence)
 {
-    fence *awaited = NULL;
-    BERTH_TRY(find_fence(sim, native, &awaited));
+    mark *awaited = NULL;
+    BERTH_TRY(find_fence(sim, fence, &awaited));
     BERTH_TRY(join(sim, &sim->host_clock, &awaited->clock));
     sim->stats.host_ns = berth_max(sim->stats.host_ns, awaited->end_ns);
     run_effects_seen_by_host(sim);
@@ -221,12 +221,12 @@ berth_status berth_sim_fence_sync(berth_sim *sim, void *native)
 }
 
 /* Work that takes no time is still pending until the host's clock has moved past it. */
-berth_status berth_sim_fence_query(berth_sim *sim, void *native, bool *done)
+berth_status berth_sim_fence_query(berth_sim *sim, void *fence, bool *done)
 {
-    fence *asked = NULL;
-    BERTH_TRY(find_fence(sim, native, &asked));
+    mark *asked = NULL;
+    BERTH_TRY(find_fence(sim, fence, &asked));
     *done = asked->end_ns < sim->stats.host_ns || host_has_seen(sim, &asked->clock);
-    return *done ? berth_sim_fence_sync(sim, native) : BERTH_OK;
+    return *done ? berth_sim_fence_sync(sim, fence) : BERTH_OK;
 }
 
 /* Starts the stream's next operation, which also occupies `engine_end_ns` if that is not NULL. */
@@ -267,7 +267,7 @@ static uint64_t transfer_ns(uint64_t bytes, uint64_t bytes_per_ns)
     return bytes / bytes_per_ns + (bytes % bytes_per_ns != 0);
 }
 
-berth_status berth_sim_copy(berth_sim *sim, void *native, berth_copy_kind kind, void *to,
+berth_status berth_sim_copy(berth_sim *sim, void *stream, berth_copy_kind kind, void *to,
                             const void *from, uint64_t bytes)
 {
     effect work = {
@@ -280,56 +280,56 @@ berth_status berth_sim_copy(berth_sim *sim, void *native, berth_copy_kind kind, 
                                 bytes, from, to);
     }
     bool on_bus = kind != BERTH_COPY_ON_DEVICE;
-    berth_sim_stream *stream = NULL;
-    BERTH_TRY(begin(sim, native,
+    berth_sim_stream *queue = NULL;
+    BERTH_TRY(begin(sim, stream,
                     transfer_ns(bytes, on_bus ? BUS_BYTES_PER_NS : DEVICE_BYTES_PER_NS),
-                    on_bus ? &sim->engine_end_ns[kind] : NULL, &stream));
+                    on_bus ? &sim->engine_end_ns[kind] : NULL, &queue));
 
-    bool source_watched = is_watched(sim, stream, from, bytes, kind != BERTH_COPY_TO_DEVICE);
+    bool source_watched = is_watched(sim, queue, from, bytes, kind != BERTH_COPY_TO_DEVICE);
     if (source_watched) {
         berth_sim_access read = {.address = berth_pointer(work.from), .bytes = bytes};
-        BERTH_TRY(berth_sim_shadow_access(sim, stream, &read, false));
+        BERTH_TRY(berth_sim_shadow_access(sim, queue, &read, false));
     }
-    if (is_watched(sim, stream, to, bytes, kind != BERTH_COPY_TO_HOST)) {
+    if (is_watched(sim, queue, to, bytes, kind != BERTH_COPY_TO_HOST)) {
         berth_sim_access write = {.address = to, .bytes = bytes};
-        BERTH_TRY(berth_sim_shadow_access(sim, stream, &write, true));
+        BERTH_TRY(berth_sim_shadow_access(sim, queue, &write, true));
         if (source_watched) {
             BERTH_TRY(berth_sim_shadow_copy_stamps(sim, work.to, work.from, bytes));
         }
     }
-    return add_effect(sim, stream, work);
+    return add_effect(sim, queue, work);
 }
 
-berth_status berth_sim_fill(berth_sim *sim, void *native, void *address, uint8_t value,
+berth_status berth_sim_fill(berth_sim *sim, void *stream, void *address, uint8_t value,
                             uint64_t bytes)
 {
-    berth_sim_stream *stream = NULL;
-    BERTH_TRY(begin(sim, native, transfer_ns(bytes, DEVICE_BYTES_PER_NS), NULL, &stream));
-    if (is_watched(sim, stream, address, bytes, true)) {
+    berth_sim_stream *queue = NULL;
+    BERTH_TRY(begin(sim, stream, transfer_ns(bytes, DEVICE_BYTES_PER_NS), NULL, &queue));
+    if (is_watched(sim, queue, address, bytes, true)) {
         berth_sim_access write = {.address = address, .bytes = bytes};
-        BERTH_TRY(berth_sim_shadow_access(sim, stream, &write, true));
+        BERTH_TRY(berth_sim_shadow_access(sim, queue, &write, true));
     }
-    return add_effect(sim, stream,
+    return add_effect(sim, queue,
                       (effect){.to = berth_address(address), .bytes = bytes, .value = value});
 }
 
-berth_status berth_sim_call(berth_sim *sim, void *native, berth_task_fn *task, void *user)
+berth_status berth_sim_call(berth_sim *sim, void *stream, berth_task_fn *task, void *user)
 {
-    berth_sim_stream *stream = NULL;
-    BERTH_TRY(begin(sim, native, 0, NULL, &stream));
-    return add_effect(sim, stream, (effect){.task = task, .user = user});
+    berth_sim_stream *queue = NULL;
+    BERTH_TRY(begin(sim, stream, 0, NULL, &queue));
+    return add_effect(sim, queue, (effect){.task = task, .user = user});
 }
 
-berth_status berth_sim_kernel(berth_sim *sim, void *native, uint64_t duration_ns,
+berth_status berth_sim_kernel(berth_sim *sim, void *stream, uint64_t duration_ns,
                               const berth_sim_access *accesses, size_t count)
 {
-    berth_sim_stream *stream = NULL;
-    BERTH_TRY(begin(sim, native, duration_ns, NULL, &stream));
-    sim->stats.kernel_end_ns = berth_max(sim->stats.kernel_end_ns, stream->end_ns);
+    berth_sim_stream *queue = NULL;
+    BERTH_TRY(begin(sim, stream, duration_ns, NULL, &queue));
+    sim->stats.kernel_end_ns = berth_max(sim->stats.kernel_end_ns, queue->end_ns);
     for (size_t i = 0; i < count; i++) {
         const berth_sim_access *access = &accesses[i];
-        if (is_watched(sim, stream, access->address, access->bytes, true)) {
-            BERTH_TRY(berth_sim_shadow_access(sim, stream, access, access->stamp != 0));
+        if (is_watched(sim, queue, access->address, access->bytes, true)) {
+            BERTH_TRY(berth_sim_shadow_access(sim, queue, access, access->stamp != 0));
         }
     }
     return BERTH_OK;
