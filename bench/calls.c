@@ -1,8 +1,10 @@
 /* Times one allocator on one workload, and prints the figures as JSON. bench/run.py runs it once
  * for each, with the peers preloaded. The memory is never touched.
  *
- *   bench_calls berth|berth-keep|malloc trace TRACE THREADS
- *   bench_calls berth|berth-keep|malloc blocks COUNT */
+ *   bench_calls berth|berth-keep|berth-near|malloc trace TRACE THREADS
+ *   bench_calls berth|berth-keep|malloc blocks COUNT
+ *
+ * berth-near has a capacity a tenth above the trace's live bytes. */
 #include "workload.h"
 
 #include <pthread.h>
@@ -190,6 +192,11 @@ int main(int argc, char **argv)
             .struct_size = sizeof(options),
             .flags = strcmp(argv[1], "berth-keep") == 0 ? BERTH_MANAGER_KEEP_MEMORY : 0,
         };
+        if (trace && strcmp(argv[1], "berth-near") == 0) {
+            workload load = workload_load(argv[3]);
+            options.capacity_bytes = number * (load.peak_bytes + load.peak_bytes / 10);
+            free(load.calls);
+        }
         must(berth_manager_create(&options, &manager));
     }
     if (trace) {

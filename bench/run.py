@@ -72,12 +72,16 @@ class Bench:
                     sys.exit(f"{allocator.name} is not installed: `make bench` installs it")
                 self.preloads[allocator.name] = found
 
-    def run_once(self, allocator: Allocator, keep: bool, words: Sequence[object]) -> Figures:
+    def run_once(
+        self, allocator: Allocator, keep: bool, words: Sequence[object], kind: str = ""
+    ) -> Figures:
         """The figures of one process; none if the allocator fails on the workload."""
         environment = {**os.environ, **(allocator.keep if keep else {})}
         if allocator.library:
             environment["LD_PRELOAD"] = self.preloads[allocator.name]
-        kind = "malloc" if allocator.name != "Berth" else "berth-keep" if keep else "berth"
+        kind = kind or (
+            "malloc" if allocator.name != "Berth" else "berth-keep" if keep else "berth"
+        )
         command = [str(word) for word in (self.program, kind, *words)]
         done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
         if done.returncode:
@@ -167,6 +171,15 @@ def main() -> int:
         pairs = {path.stem: bench.measure("trace", path, 2, once=True) for path in traces}
         compare("Two threads at once, memory kept, mean ns a call on each", pairs, "warm")
         report_blocks(bench)
+        near = (
+            bench.run_once(ALLOCATORS[0], False, ["trace", path, 1], "berth-near")
+            for path in traces
+        )
+        print_table(
+            "Berth under a capacity a tenth above live bytes, warm passes",
+            ["", "Mean ns a call"],
+            ([path.stem, cell(each.get("warm"))] for path, each in zip(traces, near, strict=True)),
+        )
     verdict = "met" if ratio <= TARGET else "missed"
     print(
         f"\nA warm call takes {ratio:.2f} of the fastest peer's time; target {TARGET}: {verdict}."

@@ -159,7 +159,9 @@ TEST(idle_pages_move_when_the_device_itself_is_full)
     assert_ok(berth_free(r.manager, idle));
     alloc_on(&r, 18 * MIB, r.a);
     void *block = NULL;
-    assert_fails(berth_alloc(r.manager, 1, r.a, &block), BERTH_ERR_NO_MEMORY, "20 MiB are taken");
+    uint64_t calls = sim_stats_of(r.device).calls;
+    assert_fails(berth_alloc(r.manager, 1, r.a, &block), BERTH_ERR_NO_MEMORY, "has only 20 MiB");
+    assert_int_equal(sim_stats_of(r.device).calls, calls);
     rig_close(&r);
 }
 
@@ -272,6 +274,34 @@ TEST(a_block_costs_at_most_128_bytes_of_metadata)
     rig_close(&r);
 }
 
+TEST(an_aligned_block_may_take_a_whole_segment)
+{
+    rig r =
+        rig_on("sim", MANAGER(.flags = BERTH_MANAGER_NO_VIRTUAL_MEMORY, .capacity_bytes = 8 * MIB));
+    assert_int_equal(berth_address(alloc_with(&r, 8 * MIB, WITH(.alignment = 4096))) % 4096, 0);
+    rig_close(&r);
+}
+
+TEST(a_gap_of_many_holes_is_used)
+{
+    enum { PAGES = 8000 };
+    static void *blocks[PAGES];
+    rig r = rig_on_sim(SIM(.granularity = 4096), MANAGER(.capacity_bytes = PAGES * 4096));
+    for (size_t i = 0; i < PAGES; i++) {
+        blocks[i] = alloc_on(&r, 4096, NULL);
+    }
+    for (size_t i = 0; i < PAGES - 2; i += 2) {
+        assert_ok(berth_free(r.manager, blocks[i]));
+    }
+    assert_ok(berth_trim(r.manager, 0));
+    for (size_t i = 1; i < PAGES - 2; i += 2) {
+        assert_ok(berth_free(r.manager, blocks[i]));
+    }
+    alloc_on(&r, (PAGES - 2) * 4096, NULL);
+    assert_int_equal(stats_of(&r).remapped_bytes, 0);
+    rig_close(&r);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -291,6 +321,8 @@ int main(void)
         cmocka_unit_test(idle_segments_are_traded_for_a_larger_one),
         cmocka_unit_test(long_lived_blocks_do_not_split_the_space),
         cmocka_unit_test(a_block_costs_at_most_128_bytes_of_metadata),
+        cmocka_unit_test(an_aligned_block_may_take_a_whole_segment),
+        cmocka_unit_test(a_gap_of_many_holes_is_used),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -162,6 +162,34 @@ TEST(a_failed_allocation_holds_no_more_than_before)
     }
 }
 
+TEST(host_work_that_a_failure_leaves_queued_is_waited_for)
+{
+    for (uint64_t nth = 2; nth <= 3; nth++) {
+        rig r = rig_on("sim", NULL);
+        char *block = alloc_on(&r, 4 * MIB, NULL);
+        assert_ok(berth_stream_fill(r.manager, NULL, block, 1, 1));
+        assert_ok(berth_sim_inject(r.device, nth, 1, BERTH_ERR_DEVICE));
+        assert_fails(berth_stream_fill(r.manager, NULL, block, 2, 1), BERTH_ERR_DEVICE, "fence_");
+        assert_ok(berth_free(r.manager, block));
+        kernel_writes(&r, r.a, alloc_on(&r, 4 * MIB, r.a), 4 * MIB, 1);
+        rig_close(&r);
+    }
+}
+
+TEST(a_failure_at_the_end_never_unmaps_under_work)
+{
+    const uint64_t counts[] = {1, 3};
+    for (size_t i = 0; i < BERTH_COUNT(counts); i++) {
+        rig r = rig_on("sim", NULL);
+        kernel_writes(&r, r.a, alloc_on(&r, 2 * MIB, r.a), MIB, 1);
+        assert_ok(berth_sim_inject(r.device, 1, counts[i], BERTH_ERR_DEVICE));
+        berth_manager_destroy(r.manager);
+        assert_ok(berth_sim_check(r.device));
+        assert_int_equal(sim_stats_of(r.device).held_bytes, i == 0 ? 0 : 2 * MIB);
+        berth_device_destroy(r.device);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -171,6 +199,8 @@ int main(void)
         cmocka_unit_test(a_device_call_fails_while_guards_are_checked),
         cmocka_unit_test(a_host_allocation_fails_while_the_manager_is_made),
         cmocka_unit_test(a_failed_allocation_holds_no_more_than_before),
+        cmocka_unit_test(host_work_that_a_failure_leaves_queued_is_waited_for),
+        cmocka_unit_test(a_failure_at_the_end_never_unmaps_under_work),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -52,7 +52,7 @@ static void free_block(void *user)
     e->status = berth_free(e->r->manager, e->block);
 }
 
-TEST(a_thread_that_waits_for_a_stream_blocks_no_fast_call)
+TEST(a_thread_that_waits_for_a_stream_holds_up_no_other)
 {
     rig r = rig_on("host", NULL);
     sem_t gate;
@@ -70,13 +70,13 @@ TEST(a_thread_that_waits_for_a_stream_blocks_no_fast_call)
     while (stats_of(&r).host_waits == 0) {
         usleep(100);
     }
-    assert_ok(berth_free(r.manager, alloc_on(&r, 64, r.a)));
+    assert_ok(berth_free(r.manager, alloc_on(&r, 64, r.b)));
     assert_int_equal(stats_of(&r).held_bytes, 18 * MIB);
     sem_post(&gate);
     pthread_join(thread, NULL);
     assert_ok(trimming.status);
     assert_ok(freeing.status);
-    assert_int_equal(stats_of(&r).held_bytes, 2 * MIB);
+    assert_int_equal(stats_of(&r).held_bytes, 0);
     rig_close(&r);
 }
 
@@ -185,13 +185,75 @@ TEST(a_forked_child_has_its_own_copy_and_a_working_manager)
     rig_close(&r);
 }
 
+TEST(a_bad_native_stream_is_refused_at_the_wrap)
+{
+    rig r = rig_on("host", NULL);
+    berth_stream *stream = NULL;
+    assert_fails(berth_stream_wrap(r.manager, NULL, 0, &stream), BERTH_ERR_ARGUMENT, "no default");
+    assert_ok(berth_stream_create(r.manager, &stream));
+    rig_close(&r);
+}
+
+static void free_on_b_after_a_while(void *user)
+{
+    errand *e = user;
+    usleep(50000);
+    e->status = berth_free_on(e->r->manager, e->block, e->r->b);
+}
+
+TEST(a_task_may_free_while_its_stream_is_destroyed)
+{
+    rig r = rig_on("host", NULL);
+    errand freeing = {&r, alloc_on(&r, 64, r.a), BERTH_ERR_DEVICE};
+    assert_ok(berth_stream_call(r.manager, r.b, free_on_b_after_a_while, &freeing));
+    assert_ok(berth_stream_destroy(r.manager, r.b));
+    assert_ok(freeing.status);
+    rig_close(&r);
+}
+
+static void *alloc_on_host(void *user)
+{
+    errand *e = user;
+    e->status = berth_alloc(e->r->manager, 2 * MIB, NULL, &e->block);
+    return NULL;
+}
+
+TEST(fork_waits_for_a_task_that_frees_in_another_manager)
+{
+    rig older = rig_on("host", NULL);
+    rig newer = rig_on("host", NULL);
+    errand freeing = {&newer, alloc_on(&newer, 64, NULL)};
+    errand waiting = {&older};
+    assert_ok(berth_free(older.manager, alloc_on(&older, 2 * MIB, older.a)));
+    assert_ok(berth_stream_call(older.manager, older.a, free_on_b_after_a_while, &freeing));
+    pthread_t thread;
+    assert_int_equal(pthread_create(&thread, NULL, alloc_on_host, &waiting), 0);
+    while (stats_of(&older).host_waits == 0 && stats_of(&older).allocs == 1) {
+        usleep(100);
+    }
+    pid_t child = fork();
+    if (child == 0) {
+        execl("/bin/true", "true", (char *)NULL);
+        _exit(1);
+    }
+    assert_int_equal(waitpid(child, NULL, 0), child);
+    pthread_join(thread, NULL);
+    assert_ok(waiting.status);
+    assert_ok(freeing.status);
+    rig_close(&older);
+    rig_close(&newer);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(streams_are_threads_that_run_side_by_side),
-        cmocka_unit_test(a_thread_that_waits_for_a_stream_blocks_no_fast_call),
+        cmocka_unit_test(a_thread_that_waits_for_a_stream_holds_up_no_other),
         cmocka_unit_test(pages_are_huge_also_after_a_remap_or_a_trim),
         cmocka_unit_test(a_forked_child_has_its_own_copy_and_a_working_manager),
+        cmocka_unit_test(a_bad_native_stream_is_refused_at_the_wrap),
+        cmocka_unit_test(a_task_may_free_while_its_stream_is_destroyed),
+        cmocka_unit_test(fork_waits_for_a_task_that_frees_in_another_manager),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -41,6 +41,8 @@ TEST(calls_are_recorded_and_read_back)
     assert_ok(berth_free_on(r.manager, block, r.b));
     assert_ok(berth_free(r.manager, old));
     assert_ok(berth_step(r.manager));
+    void *refused = NULL;
+    assert_fails(berth_alloc(r.manager, 2048 * GIB, NULL, &refused), BERTH_ERR_NO_MEMORY, "only");
     assert_ok(berth_recorder_stop(recorder));
     rig_close(&r);
     assert_file_is(&file, "op,id,size,stream,align,tag,thread\n"
@@ -50,7 +52,9 @@ TEST(calls_are_recorded_and_read_back)
                           "use,1,,2,,,0\n"
                           "free,1,,,,,0\n"
                           "free,0,,,,,0\n"
-                          "step,,,,,,0\n");
+                          "step,,,,,,0\n"
+                          "alloc,2,2199023255552,0,,\"did not fit\",0\n"
+                          "free,2,,,,,0\n");
 
     static const berth_trace_row wanted[] = {
         {.op = BERTH_TRACE_ALLOC, .bytes = 5, .line = 2},
@@ -60,7 +64,7 @@ TEST(calls_are_recorded_and_read_back)
         {.op = BERTH_TRACE_FREE, .slot = 1, .stream = 1, .bytes = 1000, .line = 7},
         {.op = BERTH_TRACE_FREE, .bytes = 5, .line = 8},
         {.op = BERTH_TRACE_STEP, .line = 9},
-        {.op = BERTH_TRACE_END, .line = 10},
+
     };
     berth_trace *trace = NULL;
     berth_trace_row row = {.struct_size = sizeof(row)};

@@ -203,6 +203,31 @@ TEST(misused_streams_are_refused)
     rig_close(&r);
 }
 
+TEST(streams_that_vanish_may_leave_blocks_behind_for_ever)
+{
+    enum { COUNT = 3 * BERTH_MAX_STREAMS };
+    static void *blocks[COUNT];
+    rig r = rig_on("sim", NULL);
+    const berth_device_table *table = berth_device_get_table(r.device);
+    for (size_t i = 0; i < COUNT; i++) {
+        void *native = NULL;
+        berth_stream *stream = NULL;
+        assert_ok(table->stream_create(berth_device_get_context(r.device), &native));
+        assert_ok(berth_stream_wrap(r.manager, native, BERTH_STREAM_MAY_VANISH, &stream));
+        blocks[i] = alloc_on(&r, 512, i % 2 == 0 ? stream : NULL);
+        assert_ok(berth_note_use(r.manager, blocks[i], stream));
+        kernel_writes(&r, stream, blocks[i], 512, 1);
+        assert_ok(berth_stream_destroy(r.manager, stream));
+        assert_ok(table->stream_destroy(berth_device_get_context(r.device), native));
+        assert_ok(berth_sim_advance(r.device, 2000000));
+    }
+    for (size_t i = 0; i < COUNT; i++) {
+        assert_ok(berth_free(r.manager, blocks[i]));
+    }
+    assert_ptr_equal(write_and_free(&r, r.a, 2 * MIB), blocks[0]);
+    rig_close(&r);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -219,6 +244,7 @@ int main(void)
         cmocka_unit_test(streams_can_come_and_go_for_ever),
         cmocka_unit_test(a_block_may_be_used_by_the_most_streams),
         cmocka_unit_test(misused_streams_are_refused),
+        cmocka_unit_test(streams_that_vanish_may_leave_blocks_behind_for_ever),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

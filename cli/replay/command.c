@@ -34,6 +34,22 @@ static const char *trace_name(const replay *run)
     return strcmp(run->options.trace, "-") == 0 ? "standard input" : run->options.trace;
 }
 
+/* Sim has numbers of its own for streams. Adds the trace's names for those in the message. */
+static void name_streams(const replay *run, const berth_trace *trace)
+{
+    const char *separator = "\n  ";
+    for (uint32_t i = 0; i < run->stream_count; i++) {
+        char mention[32];
+        uintptr_t number = (uintptr_t)berth_stream_native(run->streams[i].stream);
+        int length = snprintf(mention, sizeof(mention), "on stream %" PRIuPTR " ", number);
+        if (strstr(berth_last_error(), mention) != NULL) {
+            berth_fail(BERTH_ERR_HAZARD, "%s%s%.*s is the trace's '%.40s'", berth_last_error(),
+                       separator, length - 4, mention + 3, berth_trace_stream_name(trace, i));
+            separator = ", and ";
+        }
+    }
+}
+
 static berth_status play_rows(replay *run, berth_trace *trace, progress *state)
 {
     run->row.struct_size = sizeof(run->row);
@@ -43,6 +59,9 @@ static berth_status play_rows(replay *run, berth_trace *trace, progress *state)
             break;
         }
         berth_status status = replay_row(run);
+        if (status == BERTH_ERR_HAZARD && run->simulated) {
+            name_streams(run, trace);
+        }
         if (status != BERTH_OK) {
             return berth_fail(status, "%s:%" PRIu64 ": %s", trace_name(run), run->row.line,
                               berth_last_error());

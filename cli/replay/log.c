@@ -29,6 +29,10 @@ berth_status log_open(replay *run)
     if (run->options.log == NULL) {
         return BERTH_OK;
     }
+    if (strcmp(run->options.log, "-") == 0) {
+        return berth_fail(BERTH_ERR_ARGUMENT,
+                          "--log needs a file, since the result goes to standard output");
+    }
     if (would_overwrite_trace(&run->options)) {
         return berth_fail(BERTH_ERR_ARGUMENT, "--log %s would overwrite the trace",
                           run->options.log);

@@ -5,8 +5,6 @@
 
 #include <stdatomic.h>
 
-#define REPLAY_TIMED_NS 4096
-
 typedef struct replay_options {
     const char *trace, *device, *log;
     uint64_t capacity_bytes;
@@ -61,7 +59,8 @@ typedef struct replay {
     size_t step_count, step_room;
     uint64_t step_start_ns;
     uint64_t clock_ns; /* what reading the clock adds to a timing */
-    uint64_t calls, call_ns, calls_by_ns[REPLAY_TIMED_NS];
+    uint64_t calls, call_ns;
+    uint64_t quick_calls, quick_call_ns; /* those too short to have mapped anything */
 
     FILE *log;
     uint8_t *pattern;

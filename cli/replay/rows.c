@@ -6,6 +6,8 @@
  * wait that orders them, the replay adds one. */
 #include "replay.h"
 
+#define QUICK_CALL_NS 1000
+
 static berth_status make_streams(replay *run, uint32_t index)
 {
     TRY(CLI_GROW(run->streams, run->stream_room, index));
@@ -73,10 +75,10 @@ static berth_status own_access(replay *run, replay_block *block, uint32_t stream
 static void count_call(replay *run, uint64_t start_ns)
 {
     uint64_t ns = cli_now_ns() - start_ns;
-    ns = ns > run->clock_ns ? ns - run->clock_ns : 0;
     run->calls++;
     run->call_ns += ns;
-    run->calls_by_ns[ns < REPLAY_TIMED_NS ? ns : REPLAY_TIMED_NS - 1]++;
+    run->quick_calls += ns < QUICK_CALL_NS;
+    run->quick_call_ns += ns < QUICK_CALL_NS ? ns : 0;
 }
 
 static berth_status replay_alloc(replay *run)

@@ -1,13 +1,10 @@
 /* The result of a replay, for people and as JSON. On sim it has no measured time, so it repeats. */
 #include "replay.h"
 
-static uint64_t median_call_ns(const replay *run)
+static uint64_t mean_ns(const replay *run, uint64_t total_ns, uint64_t calls)
 {
-    uint64_t ns = 0;
-    for (uint64_t seen = run->calls_by_ns[0]; 2 * seen < run->calls;) {
-        seen += run->calls_by_ns[++ns];
-    }
-    return ns;
+    uint64_t mean = calls != 0 ? total_ns / calls : 0;
+    return mean > run->clock_ns ? mean - run->clock_ns : 0;
 }
 
 static bool is_timed(const replay *run)
@@ -95,8 +92,8 @@ static berth_status print_json(const replay *run, const berth_stats *stats, bool
     PRINT_FIELD(*stats, remapped_bytes);
     PRINT_FIELD(*stats, driver_calls);
     if (is_timed(run)) {
-        print_key("median_call_ns", median_call_ns(run));
-        print_key("mean_call_ns", run->call_ns / run->calls);
+        print_key("quick_call_ns", mean_ns(run, run->quick_call_ns, run->quick_calls));
+        print_key("mean_call_ns", mean_ns(run, run->call_ns, run->calls));
     }
     if (!fits) {
         TRY(print_json_shortage(run));
@@ -130,8 +127,9 @@ static void print_text(const replay *run, const berth_stats *stats)
     printf("\nmapped       %s in all, %s of it moved from idle addresses\n",
            SIZE_TEXT(stats->mapped_bytes), SIZE_TEXT(stats->remapped_bytes));
     if (is_timed(run)) {
-        printf("time a call  %" PRIu64 " ns median; %" PRIu64 " ns mean, with the mapping\n",
-               median_call_ns(run), run->call_ns / run->calls);
+        printf("time a call  %" PRIu64 " ns; %" PRIu64 " ns with the calls that map memory\n",
+               mean_ns(run, run->quick_call_ns, run->quick_calls),
+               mean_ns(run, run->call_ns, run->calls));
     }
     if (run->simulated && run->has_kernels && run->step_count != 0) {
         printf("last step    %.3f ms, modelled\n",

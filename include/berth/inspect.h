@@ -118,7 +118,8 @@ typedef struct berth_event {
 } berth_event;
 
 /* Runs on the calling thread under the manager's lock, so events arrive one at a time and in their
- * true order. A call into that manager from here fails with BERTH_ERR_ARGUMENT. */
+ * true order. It must call no manager, and must not fork; a call into its own fails with
+ * BERTH_ERR_ARGUMENT. */
 typedef void berth_event_fn(void *user, const berth_event *event);
 
 /* Adds a listener; a manager takes up to 8. It first gets an alloc event for each live block.

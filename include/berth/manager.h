@@ -47,14 +47,16 @@ typedef struct berth_manager_options {
 BERTH_API berth_status berth_manager_create(const berth_manager_options *options,
                                             berth_manager **out);
 
-/* Waits for the manager's streams, then gives back all memory, live blocks too. NULL is ignored. */
+/* Waits for the manager's streams, then gives back all memory, live blocks too. If the device
+ * keeps failing in that wait, its memory is left alone. NULL is ignored. */
 BERTH_API void berth_manager_destroy(berth_manager *manager);
 
 BERTH_API berth_device *berth_manager_get_device(const berth_manager *manager);
 
 /* The block is usable by work queued on `stream` after this call. Its size is rounded up to the
  * device's alignment; 0 bytes take one such unit. O(1) when the stream has a free range that fits.
- * BERTH_ERR_NO_MEMORY has a report as its message. */
+ * Otherwise it may wait for work that is queued, or for another thread that does, so no queued work
+ * may depend on its return. BERTH_ERR_NO_MEMORY has a report as its message. */
 BERTH_API berth_status berth_alloc(berth_manager *manager, uint64_t bytes, berth_stream *stream,
                                    void **out);
 

@@ -1,5 +1,6 @@
 /* berth/stream.h: queues of device work. A stream belongs to one manager, and wraps a native
- * handle. Wherever a stream is asked for, NULL is the host: the work is done on return. */
+ * handle. Wherever a stream is asked for, NULL is the host: the work is done on return. If the
+ * device fails in the wait for it, it may still run, and the next free waits for it. */
 #ifndef BERTH_STREAM_H
 #define BERTH_STREAM_H
 #include <berth/manager.h>
@@ -22,7 +23,8 @@ BERTH_API berth_status berth_stream_create(berth_manager *manager, berth_stream 
 BERTH_API berth_status berth_stream_wrap(berth_manager *manager, void *native, uint32_t flags,
                                          berth_stream **out);
 
-/* Retires the stream. Its queued work still runs, and its blocks stay valid. NULL is ignored. */
+/* Retires the stream. Its queued work still runs, and its blocks stay valid. On the host
+ * device this waits for that work. NULL is ignored. */
 BERTH_API berth_status berth_stream_destroy(berth_manager *manager, berth_stream *stream);
 
 BERTH_API void *berth_stream_native(const berth_stream *stream);

@@ -44,6 +44,9 @@ BERTH_API berth_status berth_trace_open(const char *path, berth_trace **out);
  * against those before it: a block is allocated once, and used and freed only while live. */
 BERTH_API berth_status berth_trace_next(berth_trace *trace, berth_trace_row *row);
 
+/* What the file calls a stream, or NULL if there has been no such stream. */
+BERTH_API const char *berth_trace_stream_name(const berth_trace *trace, uint32_t stream);
+
 /* NULL is ignored. */
 BERTH_API void berth_trace_close(berth_trace *trace);
 

@@ -4,7 +4,8 @@
 #include "base/common.h"
 
 typedef enum berth_fork_phase {
-    BERTH_FORK_BEFORE,
+    BERTH_FORK_SETTLE, /* locks whose holders may be waiting for a thread that needs others */
+    BERTH_FORK_BEFORE, /* locks that are held briefly */
     BERTH_FORK_PARENT,
     BERTH_FORK_CHILD
 } berth_fork_phase;
@@ -15,7 +16,7 @@ typedef struct berth_fork_hook {
     struct berth_fork_hook *next;
 } berth_fork_hook;
 
-/* The newest hook runs first, so a manager is locked before the device that it calls. */
+/* Every hook is run for one phase before any is for the next. */
 berth_status berth_fork_hook_add(berth_fork_hook *hook);
 
 /* A hook that was never added is ignored. */

@@ -265,17 +265,23 @@ berth_status berth_csv_next(berth_csv *csv, bool *found)
         if (!*found) {
             return BERTH_OK;
         }
+        if (csv->schema->has_comments && csv->places[0] == 0 && csv->record.items[0] == '#') {
+            continue;
+        }
         BERTH_TRY(split_whole_record(csv));
         filled = cells_up_to_last_filled(csv);
     }
     if (filled > csv->width) {
         return BERTH_CSV_FAIL(csv,
-                              "the row has %zu cells and the header %zu; write numbers without "
-                              "separators, and quote text that has a '%c'",
+                              "the row has %zu cells and the header %zu: give each column a name, "
+                              "write numbers without separators, and quote text that has a '%c'",
                               filled, csv->width, csv->delimiter);
     }
-    if (csv->starts.count < csv->width && !csv->ended_by_newline) {
-        return BERTH_CSV_FAIL(csv, "the file ends in the middle of a row");
+    if (csv->starts.count < csv->width && !csv->ended_by_newline &&
+        strspn(cell_at(csv, csv->starts.count - 1), DIGITS) != 0) {
+        return BERTH_CSV_FAIL(
+            csv,
+            "the file ends in the middle of a row; if the row is whole, end it with a newline");
     }
     return BERTH_OK;
 }

@@ -11,6 +11,7 @@ typedef struct berth_csv_schema {
     const char *kind;   /* of file, for messages: "a trace" */
     const char *header; /* an example of one */
     size_t required;
+    bool has_comments; /* lines that start with '#', if the first column is the file's first too */
     const char *columns[BERTH_CSV_MAX_COLUMNS];
 } berth_csv_schema;
 

@@ -95,7 +95,7 @@ static void put_row(berth_recorder *recorder, const char *op, uint64_t id, const
     put_cell(recorder, !step && event->kind != BERTH_EVENT_FREE, berth_stream_id(event->stream));
     put_cell(recorder, event->alignment != 0, event->alignment);
     put_byte(recorder, ',');
-    if (alloc && event->tag != 0) {
+    if (alloc && event->tag_name[0] != '\0') {
         put_quoted(recorder, event->tag_name);
     }
     put_cell(recorder, true, *berth_map_find(&recorder->threads, berth_thread_id()));
@@ -128,6 +128,15 @@ static void record(void *user, const berth_event *event)
     case BERTH_EVENT_WAIT:
         put_row(recorder, "wait", berth_stream_id(event->other), event);
         break;
+    case BERTH_EVENT_SHORTAGE: {
+        /* The program asked for it, so a replay asks too, and gives it straight back. */
+        berth_event asked = *event;
+        asked.kind = BERTH_EVENT_ALLOC;
+        asked.tag_name = "did not fit";
+        put_row(recorder, "alloc", recorder->next_id, &asked);
+        put_row(recorder, "free", recorder->next_id++, &(berth_event){.kind = BERTH_EVENT_FREE});
+        break;
+    }
     case BERTH_EVENT_STEP:
         put_row(recorder, "step", 0, event);
         break;

@@ -15,6 +15,7 @@ static const berth_csv_schema schema = {
     .kind = "a trace",
     .header = "op,id,size,stream",
     .required = 3,
+    .has_comments = true,
     .columns = {"op", "id", "size", "stream", "ns", "align", "tag"},
 };
 
@@ -50,6 +51,13 @@ berth_status berth_trace_open(const char *path, berth_trace **out)
     }
     *out = trace;
     return BERTH_OK;
+}
+
+const char *berth_trace_stream_name(const berth_trace *trace, uint32_t stream)
+{
+    return trace != NULL && stream < trace->streams.all.count
+               ? berth_names_text(&trace->streams, stream)
+               : NULL;
 }
 
 void berth_trace_close(berth_trace *trace)
@@ -174,9 +182,7 @@ berth_status berth_trace_next(berth_trace *trace, berth_trace_row *row)
     BERTH_REQUIRE(row);
     berth_csv *csv = &trace->csv;
     bool found = false;
-    do {
-        BERTH_TRY(berth_csv_next(csv, &found));
-    } while (found && berth_csv_cell(csv, COLUMN_OP)[0] == '#');
+    BERTH_TRY(berth_csv_next(csv, &found));
     berth_trace_row next = {
         .id = "",
         .tag = "",

@@ -101,6 +101,9 @@ static berth_status alloc_parts(berth_manager *manager, const uint64_t *sizes, s
     }
     lay_out(manager, sizes, count, options, parts, &wanted.request);
     BERTH_TRY(place_blocks(manager, &wanted));
+    if (count > PARTS_ON_STACK) {
+        berth_blocks_rehash(pool);
+    }
 
     uint64_t start = wanted.span->address;
     for (size_t i = 0; i < count; start += parts[i++].bytes) {

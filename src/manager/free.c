@@ -6,6 +6,7 @@ static berth_status free_block(berth_manager *manager, uint64_t address)
 {
     berth_pool *pool = &manager->pool;
     berth_span *block = NULL;
+    BERTH_TRY(berth_manager_settle_host(manager));
     BERTH_TRY(berth_blocks_find(pool, address, &block));
     if (berth_span_is(block) != BERTH_SPAN_PLAIN) {
         berth_users users = berth_blocks_users(block);
@@ -26,7 +27,11 @@ static berth_status free_block(berth_manager *manager, uint64_t address)
 static berth_status note_use(berth_manager *manager, uint64_t address, berth_stream *stream)
 {
     berth_span *block = NULL;
-    BERTH_TRY(berth_manager_resolve(manager, &stream));
+    /* A stream that is being destroyed may still run a task that frees. Its last fence covers it.
+     */
+    if (stream == NULL || stream->pool != &manager->pool || stream->phase != BERTH_STREAM_CLOSING) {
+        BERTH_TRY(berth_manager_resolve(manager, &stream));
+    }
     BERTH_TRY(berth_blocks_find(&manager->pool, address, &block));
     BERTH_TRY(berth_blocks_add_user(&manager->pool, block, stream));
     if (stream->id != 0 && stream->id != berth_span_stream_id(block)) {

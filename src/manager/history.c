@@ -9,7 +9,7 @@
 #define BURST_SHARE 8
 #define MOST_ROUNDS_PER_SLOT 256
 /* Steps count as no longer marked once one has taken this many ticks more than is usual. */
-#define UNMARKED_TICKS 256
+#define UNMARKED_TICKS 64
 
 /* Held bytes may pass the live peak by a share, the slack, before idle pages are moved instead.
  * Remapping that goes on widens the slack, so it dies out. A capacity is a budget to be used. */
@@ -53,10 +53,25 @@ static bool stands_out(const berth_pool *pool, uint64_t peak, uint64_t usual)
     return peak > usual + usual / BURST_SHARE + 2 * pool->page_bytes;
 }
 
+/* Most of the waiting is done here, ahead of the slow lock, where it holds up no other thread. */
+static berth_status wait_for_idle_pages(berth_pool *pool)
+{
+    for (uint32_t id = 1; id < pool->stream_count; id++) {
+        const berth_span *idle = berth_bins_find(&pool->streams[id]->bins, 2 * pool->page_bytes);
+        if (idle != NULL) {
+            BERTH_TRY(berth_order_after(berth_pool_host(pool), pool->streams[id], idle->epoch));
+        }
+    }
+    return BERTH_OK;
+}
+
 /* The host has to wait for parked memory before it can tell which pages are idle. */
 static berth_status give_back(berth_manager *manager, uint64_t keep_bytes, uint64_t floor_bytes)
 {
     berth_pool *pool = &manager->pool;
+    if (pool->has_pages && pool->totals.held_bytes > keep_bytes) {
+        BERTH_TRY(wait_for_idle_pages(pool));
+    }
     berth_manager_begin_slow(manager);
     berth_status status = BERTH_OK;
     if (pool->totals.held_bytes > keep_bytes) {

@@ -44,8 +44,9 @@ berth_status berth_manager_end_slow(berth_manager *manager, berth_status status)
 
 void berth_manager_gate(berth_manager *manager)
 {
-    bool watched =
-        manager->listener_count != 0 || berth_manager_has(manager, BERTH_MANAGER_CHECK_GUARDS);
+    bool watched = manager->listener_count != 0 ||
+                   berth_manager_has(manager, BERTH_MANAGER_CHECK_GUARDS) ||
+                   manager->host_waits_made_up < manager->host_waits_failed;
     uint64_t allocs = manager->careful ? 1 : manager->history.next_tick;
     manager->fast_until = watched ? 0 : allocs;
 }
@@ -53,8 +54,11 @@ void berth_manager_gate(berth_manager *manager)
 static void on_fork(void *owner, berth_fork_phase phase)
 {
     berth_pool *pool = &((berth_manager *)owner)->pool;
-    if (phase == BERTH_FORK_BEFORE) {
+    if (phase == BERTH_FORK_SETTLE) {
         pthread_mutex_lock(&pool->slow_lock);
+        return;
+    }
+    if (phase == BERTH_FORK_BEFORE) {
         berth_lock_take(&pool->lock);
         return;
     }
@@ -106,7 +110,8 @@ static berth_status fit_options_to_device(berth_manager_options *own)
         if (table->copy == NULL || table->fill == NULL ||
             berth_device_can(own->device, BERTH_DEVICE_NO_DATA)) {
             return BERTH_FAIL(BERTH_ERR_UNSUPPORTED,
-                              "checking guards needs a device with real bytes, `copy` and `fill`");
+                              "checking guards needs a device with `copy`, `fill` and real bytes, "
+                              "which sim has with BERTH_SIM_REAL_BYTES");
         }
         own->tail_bytes = own->tail_bytes != 0 ? own->tail_bytes : DEFAULT_CHECKED_TAIL_BYTES;
     }

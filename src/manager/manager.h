@@ -49,6 +49,9 @@ struct berth_manager {
     size_t listener_count;
     atomic_uintptr_t listening_thread; /* the thread that is inside a listener, or 0 */
     berth_stream *host_work;           /* runs the work of the host stream; made on first use */
+    /* Waits for it that failed, and how many of those a later wait has made up for. While they
+     * differ, its work may be queued on any block. */
+    uint64_t host_waits_failed, host_waits_made_up;
     /* Where guards are copied to, under the slow lock. It outlasts a copy whose wait failed. */
     uint8_t guard_chunk[BERTH_GUARD_CHUNK_BYTES];
 };
@@ -89,6 +92,8 @@ typedef struct berth_work {
 
 /* Makes `host_work`, if the device has streams and it is not there yet. Slow; unlocks. */
 berth_status berth_manager_equip_host(berth_manager *manager);
+/* Waits for the work of the host stream, if a failure has left some queued. Unlocks. */
+berth_status berth_manager_settle_host(berth_manager *manager);
 /* Queues the work; on the host stream, which must be equipped, it is done on return. Unlocks. */
 berth_status berth_manager_submit(berth_manager *manager, berth_stream *stream,
                                   const berth_work *work);

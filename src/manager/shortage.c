@@ -3,10 +3,12 @@
 #include "manager/manager.h"
 
 /* Each block is placed with care while live bytes are within this share and this many pages of the
- * capacity; and in the first allocations, which fix the layout before the peak is known. */
+ * capacity; and in the first allocations, which fix the layout before the peak is known, once they
+ * have taken a fair share. */
 #define NEAR_SHARE 8
 #define NEAR_PAGES 16
 #define FIRST_ALLOCS 16384
+#define FIRST_SHARE 4
 
 /* A new segment is this share of what is held, within the bounds of a page and this size. */
 #define SEGMENT_SHARE 8
@@ -23,9 +25,11 @@ void berth_shortage_review(berth_manager *manager)
 {
     const berth_pool *pool = &manager->pool;
     uint64_t margin = pool->capacity_bytes / NEAR_SHARE + NEAR_PAGES * pool->page_bytes;
-    manager->careful = pool->has_pages && pool->capacity_bytes != UINT64_MAX &&
-                       (pool->allocs < FIRST_ALLOCS ||
-                        berth_history_peak(manager) + margin > pool->capacity_bytes);
+    uint64_t peak = berth_history_peak(manager);
+    manager->careful =
+        pool->has_pages && pool->capacity_bytes != UINT64_MAX &&
+        ((pool->allocs < FIRST_ALLOCS && peak > pool->capacity_bytes / FIRST_SHARE) ||
+         peak + margin > pool->capacity_bytes);
     berth_manager_gate(manager);
 }
 
@@ -97,10 +101,14 @@ static berth_status reuse_ready(attempt *a)
 static berth_status reuse_finished(attempt *a)
 {
     BERTH_TRY(berth_parked_settle(a->request->stream));
-    for (uint32_t id = 1; id < a->pool->stream_count && closest_fit(a, true).first == NULL; id++) {
-        berth_extent place = berth_search_stream(a->pool->streams[id], a->request);
+    bool found = closest_fit(a, true).first != NULL;
+    for (uint32_t id = 1; id < a->pool->stream_count && !found; id++) {
+        berth_stream *owner = a->pool->streams[id];
+        berth_extent place = berth_search_stream(owner, a->request);
         if (place.first != NULL) {
-            BERTH_TRY(berth_order_poll(a->pool->streams[id], place.first->epoch));
+            uint64_t epoch = place.first->epoch;
+            BERTH_TRY(berth_order_poll(owner, epoch));
+            found = berth_order_is_ready(a->request->stream, owner, epoch);
         }
     }
     return reuse_ready(a);
@@ -153,9 +161,10 @@ static berth_status map_pages(attempt *a, uint64_t new_bytes, berth_effort effor
 static berth_status add_segment(attempt *a)
 {
     berth_pool *pool = a->pool;
-    uint64_t least = bytes_with_alignment(a->request, pool->grain);
     uint64_t room = berth_round_down(berth_pool_room(pool), pool->grain);
-    if (least > room) {
+    /* With too little room for the worst case, the segment may still happen to be aligned. */
+    uint64_t least = berth_min(bytes_with_alignment(a->request, pool->grain), room);
+    if (a->request->bytes > room) {
         return BERTH_FAIL(BERTH_ERR_NO_MEMORY, "the capacity is reached, and no gap is that large");
     }
     uint64_t bytes = a->manager->options.segment_bytes;
@@ -184,6 +193,9 @@ static berth_status map_segment(attempt *a, uint64_t new_bytes)
     /* The pool has stayed locked since, so the segment is still whole, and the last. */
     berth_span *whole = pool->regions.items[pool->regions.count - 1].first->right;
     uint64_t start = berth_round_up(whole->address, a->request->alignment);
+    if (start + a->request->bytes > berth_span_end(whole)) {
+        return BERTH_FAIL(BERTH_ERR_NO_MEMORY, "the capacity leaves no room for the alignment");
+    }
     return occupy(a, (berth_extent){whole, start, start + a->request->bytes}, 0, BERTH_QUICK);
 }
 
@@ -237,7 +249,10 @@ static berth_status refuse_if_hopeless(const attempt *a)
         return BERTH_FAIL(BERTH_ERR_NO_MEMORY, "no request may exceed %s",
                           BERTH_SIZE(BERTH_MAX_BYTES));
     }
-    if (total != 0 && bytes > total) {
+    /* The host supplies pages only as they are touched, so its blocks may add up to more. */
+    uint64_t taken =
+        berth_device_can(pool->device, BERTH_DEVICE_HOST_ACCESS) ? 0 : pool->live_bytes;
+    if (total != 0 && taken + bytes > total) {
         return BERTH_FAIL(BERTH_ERR_NO_MEMORY, "the device has only %s", BERTH_SIZE(total));
     }
     if (pool->live_bytes + bytes > pool->capacity_bytes) {

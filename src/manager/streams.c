@@ -126,7 +126,23 @@ berth_status berth_manager_submit(berth_manager *manager, berth_stream *stream,
     void *native = runner->native;
     berth_lock_give(&pool->lock);
     BERTH_TRY(berth_pool_relock(pool, queue(pool->device, native, work)));
-    return berth_order_catch_up(stream, runner);
+    berth_status status = berth_order_catch_up(stream, runner);
+    if (status != BERTH_OK) {
+        manager->host_waits_failed++;
+        berth_manager_gate(manager);
+    }
+    return status;
+}
+
+berth_status berth_manager_settle_host(berth_manager *manager)
+{
+    uint64_t failed = manager->host_waits_failed;
+    if (manager->host_waits_made_up < failed) {
+        BERTH_TRY(berth_order_catch_up(berth_pool_host(&manager->pool), manager->host_work));
+        manager->host_waits_made_up = berth_max(manager->host_waits_made_up, failed);
+        berth_manager_gate(manager);
+    }
+    return BERTH_OK;
 }
 
 static berth_status submit(berth_manager *manager, berth_stream *stream, berth_work work)

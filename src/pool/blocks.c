@@ -90,6 +90,7 @@ void berth_blocks_publish(berth_pool *pool, berth_span *span, berth_stream *stre
         } else {
             block = make_piece(pool, span, start, &parts[i]);
         }
+        stream->blocks += stream->may_vanish;
         block->tag = tag;
         block->users = NULL;
         berth_block_enter(pool, block, parts[i].requested);
@@ -147,7 +148,7 @@ static berth_users *new_users(berth_pool *pool)
     return memset(berth_record_take(pool), 0, sizeof(berth_users));
 }
 
-berth_status berth_blocks_add_user(berth_pool *pool, berth_span *block, const berth_stream *stream)
+berth_status berth_blocks_add_user(berth_pool *pool, berth_span *block, berth_stream *stream)
 {
     if (stream->id == 0 || stream->id == berth_span_stream_id(block)) {
         return BERTH_OK;
@@ -161,6 +162,7 @@ berth_status berth_blocks_add_user(berth_pool *pool, berth_span *block, const be
     if (block->users == NULL) {
         block->users = new_users(pool);
     }
+    stream->blocks += stream->may_vanish && !berth_users_have(block->users, stream->id);
     berth_users_add(block->users, stream->id);
     return BERTH_OK;
 }
@@ -212,10 +214,43 @@ void berth_blocks_free(berth_pool *pool, berth_span *block)
     berth_span **link = berth_block_link(pool, block->address);
     BERTH_ASSERT(*link != NULL);
     berth_block_leave(pool, link);
+    if (berth_span_is(block) != BERTH_SPAN_PLAIN) {
+        berth_users users = berth_blocks_users(block);
+        BERTH_EACH_USER(id, &users) {
+            pool->streams[id]->blocks -= pool->streams[id]->may_vanish;
+        }
+    }
     if (berth_span_is(block) == BERTH_SPAN_PIECE) {
         free_piece(pool, block);
     } else {
         berth_pool_release(pool, block, other_users(block));
+    }
+}
+
+static bool has_finished(const berth_stream *stream)
+{
+    return stream->phase == BERTH_STREAM_RETIRED && stream->done == stream->fenced;
+}
+
+void berth_blocks_forget_finished_streams(berth_pool *pool)
+{
+    for (berth_span *block = berth_blocks_next(pool, NULL); block != NULL;
+         block = berth_blocks_next(pool, block)) {
+        if (has_finished(berth_span_stream(pool, block))) {
+            block->kind = berth_kind(berth_span_is(block), 0);
+        }
+        if (other_users(block) != NULL) {
+            BERTH_EACH_USER(id, block->users) {
+                block->users->words[id / 64] ^= (uint64_t)has_finished(pool->streams[id])
+                                                << id % 64;
+            }
+        }
+    }
+    for (uint32_t id = 1; id < pool->stream_count; id++) {
+        if (has_finished(pool->streams[id])) {
+            pool->streams[id]->may_vanish = true; /* which says that the count is exact */
+            pool->streams[id]->blocks = 0;
+        }
     }
 }
 

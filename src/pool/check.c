@@ -112,7 +112,7 @@ static berth_status check_piece(const berth_span *piece, uint64_t *sharers)
     HOLDS(piece->left->address <= start && start < berth_span_end(piece->left));
     for (const berth_span *under = piece->left; under->address < start + piece->bytes;
          under = under->right) {
-        HOLDS(under->kind == berth_kind(BERTH_SPAN_SHARED, berth_span_stream_id(piece)));
+        HOLDS(berth_span_is(under) == BERTH_SPAN_SHARED);
         ++*sharers;
     }
     return BERTH_OK;

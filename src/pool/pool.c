@@ -37,9 +37,11 @@ void berth_pool_close(berth_pool *pool)
 {
     berth_lock_take(&pool->lock);
     pool->observer = NULL;
-    berth_pool_close_streams(pool);
-    berth_pages_close(pool);
-    berth_regions_close(pool);
+    /* Memory that work may still be using is better lost than unmapped. */
+    if (berth_pool_close_streams(pool)) {
+        berth_pages_close(pool);
+        berth_regions_close(pool);
+    }
     berth_lock_give(&pool->lock);
 
     while (pool->slabs != NULL) {

@@ -34,6 +34,7 @@ struct berth_stream {
     enum { BERTH_STREAM_RETIRED, BERTH_STREAM_OPEN, BERTH_STREAM_CLOSING } phase;
     bool owned, may_vanish;
     void *native, *fence;
+    uint64_t blocks;    /* that it owns or uses; counted only if it may vanish */
     unsigned recording; /* threads that are inside `fence_record` */
     uint64_t fenced;    /* the fence covers frees up to this epoch */
     uint64_t done;      /* and the host has seen the work up to this one finish */
@@ -157,8 +158,9 @@ berth_status berth_pool_add_stream(berth_pool *pool, void *const *native, bool m
                                    berth_stream **out);
 /* Unlocks. */
 berth_status berth_pool_retire_stream(berth_stream *stream);
-/* Waits for every stream, and destroys them. Unlocks. */
-void berth_pool_close_streams(berth_pool *pool);
+/* Waits for every stream, and destroys them. Says whether their work is known to be done. Unlocks.
+ */
+bool berth_pool_close_streams(berth_pool *pool);
 
 /* parked.c */
 
@@ -256,12 +258,14 @@ void berth_blocks_publish(berth_pool *pool, berth_span *span, berth_stream *stre
 berth_status berth_blocks_find(const berth_pool *pool, uint64_t address, berth_span **block);
 /* Visits every block: pass NULL for the first. */
 berth_span *berth_blocks_next(const berth_pool *pool, const berth_span *block);
-berth_status berth_blocks_add_user(berth_pool *pool, berth_span *block, const berth_stream *stream);
+berth_status berth_blocks_add_user(berth_pool *pool, berth_span *block, berth_stream *stream);
 /* The block's own stream, and those that use it too. */
 berth_users berth_blocks_users(const berth_span *block);
 /* Makes sure that berth_blocks_free() has its records, until the pool is next unlocked. */
 berth_status berth_blocks_prepare_free(berth_pool *pool, const berth_span *block);
 void berth_blocks_free(berth_pool *pool, berth_span *block);
+/* Takes the retired streams whose work is done off every block. O(blocks). */
+void berth_blocks_forget_finished_streams(berth_pool *pool);
 /* Grows the table of blocks if it is crowded. A table that cannot grow is only slower. */
 void berth_blocks_rehash(berth_pool *pool);
 

@@ -7,6 +7,7 @@
 #define QUICK_SHARE 8
 /* Spans come in order of size, so the tightest gap is among the first few. */
 #define TIGHTEST_SPANS 16
+#define HOLES_TRIED_IN_A_GAP 16
 
 static bool is_free(const berth_span *span)
 {
@@ -229,23 +230,6 @@ static void consider(const berth_request *request, choice *best, berth_extent pl
     }
 }
 
-berth_extent berth_search_holes(const berth_pool *pool, const berth_request *request,
-                                berth_effort effort)
-{
-    choice best = {.cost = UINT64_MAX};
-    for (berth_span *hole = pool->holes; hole != &pool->holes_end; hole = hole->next) {
-        consider(request, &best, place_low(space_upward(hole, request), request), effort);
-        if (effort == BERTH_WITHOUT_WAITING) {
-            consider(request, &best, place_in_span(hole, request), effort);
-        }
-        /* The far end of open space is kept for long-lived blocks while there is a choice. */
-        if (effort == BERTH_THOROUGH || !is_open_space(pool, hole->bytes)) {
-            consider(request, &best, place_high(space_downward(hole, request), request), effort);
-        }
-    }
-    return best.place;
-}
-
 /* The longest row of free spans and holes around a span. */
 static berth_extent gap_around(berth_span *span)
 {
@@ -257,6 +241,60 @@ static berth_extent gap_around(berth_span *span)
         span = span->left;
     }
     return (berth_extent){span, span->address, berth_span_end(last)};
+}
+
+/* The gap that the hole is the lowest hole of, so that each gap is seen once; or else none. */
+static berth_extent gap_led_by(berth_span *hole)
+{
+    const berth_span *below = hole->left;
+    while (is_free(below)) {
+        below = below->left;
+    }
+    return is_vacant(below) ? (berth_extent){0} : gap_around(hole);
+}
+
+static void consider_hole(const berth_request *request, choice *best, berth_span *hole,
+                          berth_effort effort)
+{
+    consider(request, best, place_low(space_upward(hole, request), request), effort);
+    if (effort == BERTH_WITHOUT_WAITING) {
+        consider(request, best, place_in_span(hole, request), effort);
+    }
+    /* The far end of open space is kept for long-lived blocks while there is a choice. */
+    if (effort == BERTH_THOROUGH || !is_open_space(request->stream->pool, hole->bytes)) {
+        consider(request, best, place_high(space_downward(hole, request), request), effort);
+    }
+}
+
+/* Of many holes, an even sample is tried. It has the first and the last, which is all that a
+ * thorough search needs: only a gap's ends can share a page with a block. */
+static void consider_gap(const berth_request *request, choice *best, berth_extent gap,
+                         berth_effort effort)
+{
+    size_t holes = 0;
+    for (const berth_span *span = gap.first; span->address < gap.end; span = span->right) {
+        holes += !is_free(span);
+    }
+    size_t stride = holes / HOLES_TRIED_IN_A_GAP + 1;
+    size_t seen = 0;
+    for (berth_span *span = gap.first; seen < holes; span = span->right) {
+        if (!is_free(span) && (seen++ % stride == 0 || seen == holes)) {
+            consider_hole(request, best, span, effort);
+        }
+    }
+}
+
+berth_extent berth_search_holes(const berth_pool *pool, const berth_request *request,
+                                berth_effort effort)
+{
+    choice best = {.cost = UINT64_MAX};
+    for (berth_span *hole = pool->holes; hole != &pool->holes_end; hole = hole->next) {
+        berth_extent gap = gap_led_by(hole);
+        if (gap.end - gap.start >= request->bytes) {
+            consider_gap(request, &best, gap, effort);
+        }
+    }
+    return best.place;
 }
 
 /* The bytes of a gap that no whole page covers, and that remapping therefore cannot win back. */
@@ -290,7 +328,7 @@ berth_status berth_search_tightest(berth_pool *pool, const berth_request *reques
         keep_shorter(&gap, gap_around(pool->runs.items[i].first), request);
     }
     for (berth_span *hole = pool->holes; hole != &pool->holes_end; hole = hole->next) {
-        keep_shorter(&gap, gap_around(hole), request);
+        keep_shorter(&gap, gap_led_by(hole), request);
     }
     *found = (berth_extent){0};
     if (gap.first != NULL && !is_open_space(pool, gap.end - gap.start)) {
@@ -317,7 +355,7 @@ berth_status berth_search_highest(berth_pool *pool, const berth_request *request
         keep_higher(found, place_high(pool->runs.items[i], request));
     }
     for (berth_span *hole = pool->holes; hole != &pool->holes_end; hole = hole->next) {
-        keep_higher(found, place_high(space_downward(hole, request), request));
+        keep_higher(found, place_high(gap_led_by(hole), request));
     }
     return BERTH_OK;
 }

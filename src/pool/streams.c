@@ -4,23 +4,13 @@
 
 #include <sched.h>
 
-static bool has_blocks(const berth_stream *stream)
-{
-    for (const berth_span *block = berth_blocks_next(stream->pool, NULL); block != NULL;
-         block = berth_blocks_next(stream->pool, block)) {
-        berth_users users = berth_blocks_users(block);
-        if (berth_users_have(&users, stream->id)) {
-            return true;
-        }
-    }
-    return false;
-}
+#define TRIES_AT_CLOSE 3
 
 /* Records the fence for the last time. A stream that may vanish is there only while it has blocks,
  * and without any its fence is up to date. */
 static berth_status seal(berth_stream *stream)
 {
-    return stream->may_vanish && !has_blocks(stream) ? BERTH_OK : berth_order_fence(stream);
+    return stream->may_vanish && stream->blocks == 0 ? BERTH_OK : berth_order_fence(stream);
 }
 
 static berth_status add_slot(berth_pool *pool, berth_stream **out)
@@ -48,21 +38,32 @@ static berth_status add_slot(berth_pool *pool, berth_stream **out)
     return BERTH_OK;
 }
 
+/* Freeing an inherited block would fence a stream that was free to vanish. So such a stream takes a
+ * slot that may have blocks only when there is no other, and the blocks then go to the host. */
 static berth_status find_slot(berth_pool *pool, bool may_vanish, berth_stream **out)
 {
+    berth_stream *with_blocks = NULL;
     for (uint32_t id = 1; id < pool->stream_count; id++) {
         berth_stream *stream = pool->streams[id];
         if (stream->phase != BERTH_STREAM_RETIRED) {
             continue;
         }
         BERTH_TRY(berth_order_poll(stream, stream->fenced));
-        /* Freeing an inherited block would fence a stream that was free to vanish. */
-        if (stream->done == stream->fenced && !(may_vanish && has_blocks(stream))) {
+        if (stream->done != stream->fenced) {
+            continue;
+        }
+        if (!may_vanish || (stream->may_vanish && stream->blocks == 0)) {
             *out = stream;
             return BERTH_OK;
         }
+        with_blocks = stream;
     }
-    return add_slot(pool, out);
+    if (with_blocks == NULL || pool->stream_count < BERTH_STREAM_SLOTS) {
+        return add_slot(pool, out);
+    }
+    berth_blocks_forget_finished_streams(pool);
+    *out = with_blocks;
+    return BERTH_OK;
 }
 
 berth_status berth_pool_add_stream(berth_pool *pool, void *const *native, bool may_vanish,
@@ -77,7 +78,12 @@ berth_status berth_pool_add_stream(berth_pool *pool, void *const *native, bool m
     void *handle = native != NULL ? *native : NULL;
     if (native == NULL) {
         BERTH_TRY(BERTH_POOL_CALL(pool, stream_create, &handle));
+    } else {
+        /* A bad handle fails here, and not later in a call that has nothing to do with it. */
+        pool->totals.fence_records++;
+        BERTH_TRY(BERTH_POOL_CALL(pool, fence_record, stream->fence, handle));
     }
+    stream->blocks = 0;
     stream->native = handle;
     stream->owned = native == NULL;
     stream->may_vanish = may_vanish;
@@ -109,12 +115,21 @@ berth_status berth_pool_retire_stream(berth_stream *stream)
     return status;
 }
 
-void berth_pool_close_streams(berth_pool *pool)
+static berth_status drain(berth_stream *stream)
 {
+    BERTH_TRY(seal(stream));
+    return berth_order_after(berth_pool_host(stream->pool), stream, stream->fenced);
+}
+
+bool berth_pool_close_streams(berth_pool *pool)
+{
+    bool all_done = true;
     for (uint32_t id = 1; id < pool->stream_count; id++) {
-        berth_stream *stream = pool->streams[id];
-        seal(stream);
-        berth_order_after(berth_pool_host(pool), stream, stream->fenced);
+        int tries = 0;
+        while (tries < TRIES_AT_CLOSE && drain(pool->streams[id]) != BERTH_OK) {
+            tries++;
+        }
+        all_done &= tries < TRIES_AT_CLOSE;
     }
     for (uint32_t id = 1; id < pool->stream_count; id++) {
         berth_stream *stream = pool->streams[id];
@@ -123,4 +138,5 @@ void berth_pool_close_streams(berth_pool *pool)
         }
         BERTH_POOL_CALL(pool, fence_destroy, stream->fence);
     }
+    return all_done;
 }

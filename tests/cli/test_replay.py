@@ -111,6 +111,7 @@ def test_a_race_between_kernels_is_a_hazard(berth):
     done = berth("replay", berth.write(HEADER + trace))
     assert done.returncode == 3
     assert done.stderr.startswith("berth: trace.csv:6: hazard: no fence orders a read")
+    assert "stream 1 is the trace's '0', and stream 2 is the trace's '1'" in done.stderr
 
 
 def test_the_replays_own_accesses_need_no_waits_in_the_trace(berth):

@@ -315,6 +315,9 @@ static void drop_jobs_in_child(queue *q)
 void berth_host_on_fork(void *context, berth_fork_phase phase)
 {
     berth_host *host = context;
+    if (phase == BERTH_FORK_SETTLE) {
+        return;
+    }
     if (phase == BERTH_FORK_BEFORE) {
         pthread_mutex_lock(&host->lock);
         for (queue *q = host->queues; q != NULL; q = q->next) {
