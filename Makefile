@@ -22,7 +22,7 @@ $(call build,$1,$(CHECKED) $2,all)
 @BERTH_BUILD=$1 build/venv/bin/pytest $3
 endef
 
-.PHONY: all demo test test-asan test-tsan lint bench gpu-check clean help
+.PHONY: all demo test test-asan test-tsan lint bench bench-calls bench-plan gpu-check clean help
 .NOTPARALLEL:
 
 all: ## build/berth, and the static and shared library
@@ -48,10 +48,17 @@ lint: ## clang-format, clang-tidy, ruff and mypy
 	@cmake -S . -B build/lint $(CHECKED) -DCMAKE_BUILD_TYPE=Debug >/dev/null
 	@scripts/lint build/lint
 
-bench: ## time a call beside glibc, tcmalloc, jemalloc and mimalloc; TRACES=... for your own
+bench: bench-calls bench-plan ## both benchmarks
+
+bench-calls: ## time a call beside glibc, tcmalloc, jemalloc and mimalloc; TRACES=... for your own
 	@scripts/need bench
 	$(call build,build,$(QUIET),bench_calls)
 	@python3 bench/run.py $(TRACES)
+
+bench-plan: ## the planner on large problems, and beside omnimalloc on PROBLEMS=FOLDER
+	@scripts/need $(if $(PROBLEMS),peers,bench)
+	$(call build,build,$(QUIET),berth_cli)
+	@$(if $(PROBLEMS),build/venv-peers/bin/python,python3) bench/plan.py $(PROBLEMS)
 
 gpu-check: ## conformance, verified replays and timings on a card, with no network; writes REPORT
 	$(call build,build,$(QUIET),berth_cli bench_cuda)
@@ -61,4 +68,4 @@ clean: ## remove build/
 	rm -rf build
 
 help:
-	@sed -nE 's/^([a-z-]+): ## (.*)/make \1\t\2/p' Makefile | expand -t 17
+	@sed -nE 's/^([a-z-]+):.* ## (.*)/make \1\t\2/p' Makefile | expand -t 17

@@ -69,7 +69,7 @@ class Bench:
             if allocator.library:
                 found = ctypes.util.find_library(allocator.library)
                 if not found:
-                    sys.exit(f"{allocator.name} is not installed: `make bench` installs it")
+                    sys.exit(f"{allocator.name} is not installed: `make bench-calls` installs it")
                 self.preloads[allocator.name] = found
 
     def run_once(

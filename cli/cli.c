@@ -5,12 +5,67 @@
 #include <string.h>
 #include <time.h>
 
+/* Seconds, or numbers with units as in "1m30s", or "inf". */
+static bool parse_duration(const char *text, uint64_t *ns)
+{
+    static const struct {
+        const char *name;
+        double ns;
+    } units[] = {{"ns", 1},   {"us", 1e3},   {"ms", 1e6}, {"s", 1e9},
+                 {"m", 60e9}, {"h", 3600e9}, {"", 1e9}};
+    double total = 0;
+    while (*text != '\0') {
+        char *end = NULL;
+        double value = strtod(text, &end);
+        size_t unit = 0;
+        while (strncmp(end, units[unit].name, strlen(units[unit].name)) != 0) {
+            unit++;
+        }
+        if (end == text || !(value >= 0) || (units[unit].name[0] == '\0' && *end != '\0')) {
+            return false;
+        }
+        total += value * units[unit].ns;
+        text = end + strlen(units[unit].name);
+    }
+    /* The library takes 0 for its default, and here it means as soon as there is a plan. */
+    *ns = total >= 1e19 ? UINT64_MAX : total < 1 ? 1 : (uint64_t)total;
+    return true;
+}
+
+static berth_status set_number(const cli_option *option, const char *value)
+{
+    if (option->duration_ns != NULL) {
+        return parse_duration(value, option->duration_ns)
+                   ? BERTH_OK
+                   : berth_fail(BERTH_ERR_ARGUMENT,
+                                "%s: '%s' is not a time: write it like 10, 0.5 or 2m", option->name,
+                                value);
+    }
+    if (option->number != NULL) {
+        char *end = NULL;
+        double number = strtod(value, &end);
+        if (*end != '\0' || !(number >= 1 && number < 1e19) || number != (double)(uint64_t)number) {
+            return berth_fail(BERTH_ERR_ARGUMENT, "%s: '%s' is not a whole number above 0",
+                              option->name, value);
+        }
+        *option->number = (uint64_t)number;
+        return BERTH_OK;
+    }
+    if (berth_size_parse(value, option->size) != BERTH_OK) {
+        return berth_fail(BERTH_ERR_ARGUMENT, "%s: %s", option->name, berth_last_error());
+    }
+    return *option->size != 0 ? BERTH_OK
+                              : berth_fail(BERTH_ERR_ARGUMENT, "%s must be above 0", option->name);
+}
+
 static berth_status set_option(const cli_option *option, const char *value)
 {
     if (option->flag != NULL) {
-        *option->flag = true;
-        return value == NULL ? BERTH_OK
-                             : berth_fail(BERTH_ERR_ARGUMENT, "%s takes no value", option->name);
+        *option->flag = value == NULL || strcmp(value, "true") == 0;
+        return *option->flag || strcmp(value, "false") == 0
+                   ? BERTH_OK
+                   : berth_fail(BERTH_ERR_ARGUMENT, "%s takes no value but true or false",
+                                option->name);
     }
     if (value == NULL || value[0] == '\0' || strncmp(value, "--", 2) == 0) {
         return berth_fail(BERTH_ERR_ARGUMENT, "%s needs a value", option->name);
@@ -19,11 +74,7 @@ static berth_status set_option(const cli_option *option, const char *value)
         *option->text = value;
         return BERTH_OK;
     }
-    if (berth_size_parse(value, option->size) != BERTH_OK) {
-        return berth_fail(BERTH_ERR_ARGUMENT, "%s: %s", option->name, berth_last_error());
-    }
-    return *option->size != 0 ? BERTH_OK
-                              : berth_fail(BERTH_ERR_ARGUMENT, "%s must be above 0", option->name);
+    return set_number(option, value);
 }
 
 /* Not getopt_long(): it accepts abbreviations, which a later option could make ambiguous. */
@@ -62,8 +113,13 @@ berth_status cli_parse(int count, char **words, const cli_option *options, const
         }
         TRY(set_option(option, value));
     }
-    return *operand != NULL ? BERTH_OK
-                            : berth_fail(BERTH_ERR_ARGUMENT, "no %s is given: see --help", what);
+    return BERTH_OK;
+}
+
+berth_status cli_require(const char *operand, const char *what)
+{
+    return operand != NULL ? BERTH_OK
+                           : berth_fail(BERTH_ERR_ARGUMENT, "no %s is given: see --help", what);
 }
 
 int cli_finish(berth_status status)

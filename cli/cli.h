@@ -18,12 +18,12 @@ enum { EXIT_DONE = 0, EXIT_DOES_NOT_FIT = 1, EXIT_BAD_INPUT = 2, EXIT_SYSTEM = 3
         }                                                                                          \
     } while (0)
 
-/* One of `flag`, `text` and `size` is set. A list of options ends with a NULL name. */
+/* One of the pointers is set. Numbers must be above 0. A list of options ends with a NULL name. */
 typedef struct cli_option {
     const char *name;
     bool *flag;
     const char **text;
-    uint64_t *size; /* above 0 */
+    uint64_t *size, *number, *duration_ns;
 } cli_option;
 
 typedef struct cli_command {
@@ -31,11 +31,13 @@ typedef struct cli_command {
     int (*run)(int count, char **words);
 } cli_command;
 
-extern const cli_command replay_command;
+extern const cli_command replay_command, plan_command, check_command;
 
-/* Reads "--name VALUE", "--name=VALUE" and the one operand, which `what` names in messages. */
+/* Reads "--name VALUE", "--name=VALUE" and at most one operand, which `what` names in messages. */
 berth_status cli_parse(int count, char **words, const cli_option *options, const char *what,
                        const char **operand);
+
+berth_status cli_require(const char *operand, const char *what);
 
 /* Prints the thread's message if `status` is a failure, and returns the exit status for it. */
 int cli_finish(berth_status status);

@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-static const cli_command *const commands[] = {&replay_command, NULL};
+static const cli_command *const commands[] = {&replay_command, &plan_command, &check_command, NULL};
 
 static void print_usage(FILE *to)
 {
@@ -15,7 +15,8 @@ static void print_usage(FILE *to)
         fprintf(to, "  %-8s %s\n", (*command)->name, (*command)->summary);
     }
     fputs("\nSizes take suffixes: 512MiB, 1.5GiB, 2GB.\n"
-          "Exit status: 0 done; 1 does not fit; 2 bad usage or input; 3 the system failed.\n",
+          "Exit status: 0 done; 1 does not fit, or the plan is wrong; 2 bad usage or input;\n"
+          "3 the system failed.\n",
           to);
 }
 

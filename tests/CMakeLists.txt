@@ -41,4 +41,5 @@ endif()
 
 # pytest runs these.
 add_custom_target(test_programs ALL)
-add_dependencies(test_programs bench_calls bench_cuda example_streams example_own_device)
+add_dependencies(test_programs bench_calls bench_cuda example_streams example_own_device
+                 example_plan_graph)

@@ -156,6 +156,9 @@ static int run_replay(int count, char **words)
     berth_trace *trace = NULL;
     berth_status status = cli_parse(count, words, options, "trace", &run.options.trace);
     if (status == BERTH_OK) {
+        status = cli_require(run.options.trace, "trace");
+    }
+    if (status == BERTH_OK) {
         status = berth_trace_open(run.options.trace, &trace);
     }
     if (status == BERTH_OK) {

@@ -3,8 +3,10 @@
 #define BERTH_BERTH_H
 #include <berth/base.h>
 #include <berth/device.h>
+#include <berth/graph.h>
 #include <berth/inspect.h>
 #include <berth/manager.h>
+#include <berth/plan.h>
 #include <berth/sim.h>
 #include <berth/stream.h>
 #include <berth/trace.h>

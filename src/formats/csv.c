@@ -59,7 +59,7 @@ static berth_status read_line(berth_csv *csv, bool *found)
     }
 }
 
-static berth_status start_record(berth_csv *csv, bool *found)
+berth_status berth_csv_next_line(berth_csv *csv, bool *found)
 {
     csv->record.count = 0;
     csv->line = csv->lines_read + 1;
@@ -137,6 +137,22 @@ const char *berth_csv_cell(const berth_csv *csv, size_t column)
     return cell_at(csv, csv->places[column]);
 }
 
+/* Keeps the one of the column's names that the cell has, if it has any. */
+static bool is_named(berth_csv *csv, size_t column, const char *cell)
+{
+    for (const char *name = csv->schema->columns[column]; *name != '\0';
+         name += strspn(name, " ")) {
+        size_t length = strcspn(name, " ");
+        if (strncasecmp(cell, name, length) == 0 && cell[length] == '\0') {
+            snprintf(csv->names[column].text, sizeof(csv->names[column].text), "%.*s", (int)length,
+                     name);
+            return true;
+        }
+        name += length;
+    }
+    return false;
+}
+
 /* How near a line comes to being the header. */
 typedef struct likeness {
     size_t required_found;
@@ -154,7 +170,7 @@ static likeness match_header(berth_csv *csv)
         for (size_t place = 0; name != NULL && place < csv->starts.count; place++) {
             const char *cell = cell_at(csv, place);
             /* numpy.savetxt() writes its header as a comment. */
-            if (strcasecmp(cell + (place == 0 ? strspn(cell, "# ") : 0), name) == 0) {
+            if (is_named(csv, column, cell + (place == 0 ? strspn(cell, "# ") : 0))) {
                 match.repeated = csv->places[column] != SIZE_MAX ? name : match.repeated;
                 csv->places[column] = place;
             }
@@ -173,8 +189,9 @@ static berth_status fail_without_header(berth_csv *csv, const likeness *nearest)
     const berth_csv_schema *schema = csv->schema;
     csv->line = berth_max(nearest->line, 1);
     if (nearest->required_found != 0) {
-        return BERTH_CSV_FAIL(csv, "the header has no column '%s': %s starts with %s",
-                              nearest->missing, schema->kind, schema->header);
+        return BERTH_CSV_FAIL(csv, "the header has no column '%.*s': %s starts with %s",
+                              (int)strcspn(nearest->missing, " "), nearest->missing, schema->kind,
+                              schema->header);
     }
     return BERTH_CSV_FAIL(csv, "%s: %s starts with %s",
                           csv->text.offset == 0 ? "the file is empty" : "there is no header",
@@ -187,7 +204,12 @@ static berth_status find_header(berth_csv *csv)
     likeness nearest = {0};
     bool found = true;
     while (found && csv->lines_read <= MAX_LINES_ABOVE_HEADER) {
-        BERTH_TRY(start_record(csv, &found));
+        BERTH_TRY(berth_csv_next_line(csv, &found));
+        const char *signature = csv->schema->signature;
+        if (signature != NULL && strncmp(csv->record.items, signature, strlen(signature)) == 0) {
+            csv->has_signature = true;
+            return BERTH_OK;
+        }
         for (const char *delimiter = DELIMITERS; found && *delimiter != '\0'; delimiter++) {
             split_outcome outcome = SPLIT_DONE;
             csv->delimiter = *delimiter;
@@ -197,7 +219,8 @@ static berth_status find_header(berth_csv *csv)
                 csv->width = csv->starts.count;
                 return match.repeated == NULL
                            ? BERTH_OK
-                           : BERTH_CSV_FAIL(csv, "the column '%s' appears twice", match.repeated);
+                           : BERTH_CSV_FAIL(csv, "the column '%.*s' appears twice",
+                                            (int)strcspn(match.repeated, " "), match.repeated);
             }
             nearest = match.required_found > nearest.required_found ? match : nearest;
         }
@@ -261,7 +284,7 @@ berth_status berth_csv_next(berth_csv *csv, bool *found)
 {
     size_t filled = 0;
     while (filled == 0) {
-        BERTH_TRY(start_record(csv, found));
+        BERTH_TRY(berth_csv_next_line(csv, found));
         if (!*found) {
             return BERTH_OK;
         }
@@ -286,8 +309,8 @@ berth_status berth_csv_next(berth_csv *csv, bool *found)
     return BERTH_OK;
 }
 
-/* Why the text is no exact whole number, or NULL. A fraction and an exponent are fine as long as
- * they leave no doubt about any digit. */
+/* Why the text is no exact whole number, or NULL; `*value` is its magnitude. A fraction and an
+ * exponent are fine as long as they leave no doubt about any digit. */
 static const char *parse_number(const char *text, uint64_t *value)
 {
     const char *whole = text + (*text == '+' || *text == '-');
@@ -325,17 +348,38 @@ static const char *parse_number(const char *text, uint64_t *value)
             return "does not fit in 64 bits";
         }
     }
-    return *text == '-' && *value != 0 ? "is negative" : NULL;
+    return NULL;
 }
 
-berth_status berth_csv_number(const berth_csv *csv, size_t column, uint64_t *value)
+static berth_status read_number(const berth_csv *csv, size_t column, bool is_signed,
+                                uint64_t *value)
 {
-    const char *name = csv->schema->columns[column];
+    const char *name = csv->names[column].text;
     const char *text = berth_csv_cell(csv, column);
     if (text[0] == '\0') {
         return BERTH_CSV_FAIL(csv, "column '%s' is empty", name);
     }
     const char *fault = parse_number(text, value);
+    bool negative = fault == NULL && text[0] == '-' && *value != 0;
+    if (negative && !is_signed) {
+        fault = "is negative";
+    } else if (fault == NULL && is_signed && *value - negative > INT64_MAX) {
+        fault = "does not fit in 64 bits";
+    }
+    *value = negative ? -*value : *value;
     return fault == NULL ? BERTH_OK
                          : BERTH_CSV_FAIL(csv, "column '%s': '%.60s' %s", name, text, fault);
+}
+
+berth_status berth_csv_number(const berth_csv *csv, size_t column, uint64_t *value)
+{
+    return read_number(csv, column, false, value);
+}
+
+berth_status berth_csv_integer(const berth_csv *csv, size_t column, int64_t *value)
+{
+    uint64_t bits = 0;
+    BERTH_TRY(read_number(csv, column, true, &bits));
+    *value = (int64_t)bits;
+    return BERTH_OK;
 }

@@ -1,0 +1,148 @@
+/* `berth plan`. */
+#include "plan.h"
+
+#include <signal.h>
+#include <string.h>
+#include <unistd.h>
+
+#define FIRST_PROGRESS_NS 300000000
+
+typedef struct plan_options {
+    const char *problem, *input, *output;
+    berth_plan_options search;
+    uint64_t capacity_bytes;
+    bool inclusive, json, explain, minimize, validate;
+} plan_options;
+
+static volatile sig_atomic_t interrupted;
+
+static void on_interrupt(int signal_number)
+{
+    (void)signal_number;
+    interrupted = 1;
+}
+
+/* `shown` is NULL unless standard error is a terminal. */
+static bool show_progress(void *shown, const berth_plan_info *best)
+{
+    if (shown != NULL && best->elapsed_ns > FIRST_PROGRESS_NS) {
+        fprintf(stderr,
+                "\r\033[K%.1f s: %" PRIu64 " bytes, bound %" PRIu64 "; Ctrl-C keeps the best",
+                (double)best->elapsed_ns / 1e9, best->arena_bytes, best->lower_bound_bytes);
+        *(bool *)shown = true;
+    }
+    return !interrupted;
+}
+
+/* The first Ctrl-C ends the search, and a second one the process. */
+static berth_status search(plan_options *options, const berth_problem *problem, berth_plan **plan)
+{
+    struct sigaction action = {.sa_handler = on_interrupt,
+                               .sa_flags = (int)SA_RESETHAND | SA_RESTART};
+    sigaction(SIGINT, &action, NULL);
+    bool shown = false;
+    options->search.struct_size = sizeof(options->search);
+    options->search.capacity_bytes = options->minimize ? 0 : options->capacity_bytes;
+    options->search.progress = show_progress;
+    options->search.user = isatty(STDERR_FILENO) ? &shown : NULL;
+    berth_status status = berth_problem_solve(problem, &options->search, plan);
+    options->search.user = NULL;
+    if (shown) {
+        fputs("\r\033[K", stderr);
+    }
+    return status == BERTH_OK ? BERTH_OK
+                              : berth_fail(status, "%s: %s", options->problem, berth_last_error());
+}
+
+static berth_status report(const plan_options *options, outcome *result)
+{
+    bool plan_on_stdout = options->output != NULL && strcmp(options->output, "-") == 0;
+    FILE *text = plan_on_stdout || options->json ? stderr : stdout;
+    TRY(berth_plan_get_info(result->plan, &result->info));
+    if (options->output != NULL && outcome_fits(result)) {
+        TRY(berth_plan_write(result->problem, result->plan, options->output,
+                             options->inclusive ? BERTH_FILE_INCLUSIVE : 0));
+    }
+    if (options->explain) {
+        TRY(print_explanation(result, text));
+    }
+    if (options->json) {
+        TRY(print_json(result));
+    } else if (outcome_fits(result)) {
+        print_summary(result, text);
+    }
+    return outcome_fits(result) ? BERTH_OK : fail_to_fit(result);
+}
+
+static berth_status parse(int count, char **words, plan_options *to)
+{
+    const cli_option options[] = {
+        {"--capacity", .size = &to->capacity_bytes},
+        {"--time-limit", .duration_ns = &to->search.time_limit_ns},
+        {"--work-limit", .number = &to->search.work_limit},
+        {"--threads", .number = &to->search.threads},
+        {"--inclusive", .flag = &to->inclusive},
+        {"-o", .text = &to->output},
+        {"--json", .flag = &to->json},
+        {"--explain", .flag = &to->explain},
+        {"--input", .text = &to->input},
+        {"--output", .text = &to->output},
+        {"--timeout", .duration_ns = &to->search.time_limit_ns},
+        {"--validate", .flag = &to->validate},
+        {"--minimize_capacity", .flag = &to->minimize},
+        {NULL},
+    };
+    TRY(cli_parse(count, words, options, "problem", &to->problem));
+    if (to->problem != NULL && to->input != NULL) {
+        return berth_fail(BERTH_ERR_ARGUMENT, "give one problem, not both '%s' and '%s'",
+                          to->problem, to->input);
+    }
+    to->problem = to->input != NULL ? to->input : to->problem;
+    if (to->json && to->output != NULL && strcmp(to->output, "-") == 0) {
+        return berth_fail(BERTH_ERR_ARGUMENT, "--json and the plan cannot share standard output");
+    }
+    return cli_require(to->problem, "problem");
+}
+
+static int run_plan(int count, char **words)
+{
+    plan_options options = {0};
+    berth_problem *problem = NULL;
+    berth_plan *plan = NULL;
+    berth_status status = parse(count, words, &options);
+    if (status == BERTH_OK) {
+        status = berth_problem_read(options.problem, options.inclusive ? BERTH_FILE_INCLUSIVE : 0,
+                                    &problem);
+    }
+    if (status == BERTH_OK) {
+        status = search(&options, problem, &plan);
+    }
+    if (status == BERTH_OK) {
+        outcome result = {problem, plan, {sizeof(berth_plan_info)}, options.capacity_bytes};
+        status = report(&options, &result);
+    }
+    berth_plan_destroy(plan);
+    berth_problem_destroy(problem);
+    return cli_finish(status);
+}
+
+const cli_command plan_command = {
+    .name = "plan",
+    .summary = "give each tensor an offset in the smallest arena",
+    .help =
+        "usage: berth plan FILE [OPTION]...\n\n"
+        "Reads lifetimes (CSV with the header id,lower,upper,size) or a graph, from - for\n"
+        "standard input, and searches for the smallest arena. Ctrl-C ends the search with\n"
+        "the best plan so far.\n\n"
+        "  -o PLAN               write the problem with its offsets; - is standard output\n"
+        "  --capacity SIZE       stop at the first plan that fits; exit 1 if none is found\n"
+        "  --time-limit SECONDS  default 3; or a duration such as 500ms or 2m, or inf\n"
+        "  --work-limit N        a limit that gives the same plan on any machine; about 1e9\n"
+        "                        are a second of one core\n"
+        "  --threads N           default: all cores\n"
+        "  --inclusive           a tensor is still live at its upper time\n"
+        "  --explain             list each tensor by address\n"
+        "  --json                print the result as one JSON object\n\n"
+        "minimalloc's --input, --output, --timeout, --validate and --minimize_capacity work too.\n",
+    .run = run_plan,
+};
