@@ -162,7 +162,8 @@ static run interleave(const random_graph *g, const uint64_t *offsets, uint64_t s
         r.uses_left[i] += (t->flags & BERTH_GRAPH_TO_END) != 0;
         set_live(&r, i, t->root == i && (!t->is_produced || (t->flags & BERTH_GRAPH_FROM_START)));
     }
-    uint64_t sluggish = draw(&seed, UINT64_MAX) & draw(&seed, UINT64_MAX);
+    uint64_t sluggish = draw(&seed, UINT64_MAX);
+    sluggish &= draw(&seed, UINT64_MAX);
     for (uint64_t started = 0, ended = 0; ended + 1 != UINT64_C(1) << g->node_count;) {
         uint64_t index = draw(&seed, g->node_count);
         uint64_t bit = UINT64_C(1) << index;

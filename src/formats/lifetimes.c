@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 enum { ID, LOWER, UPPER, SIZE, ALIGNMENT, GAPS, HINT, OFFSET };
 
@@ -19,6 +20,7 @@ static const berth_csv_schema schema = {
 typedef struct reader {
     berth_problem *problem;
     bool inclusive;
+    uint64_t total_bytes;
     BERTH_ARRAY(berth_gap) gaps;
     berth_csv csv;
 } reader;
@@ -83,6 +85,14 @@ static berth_status read_tensor(reader *r)
         return BERTH_CSV_FAIL(csv, "an inclusive end must be below %" PRId64, INT64_MAX);
     }
     BERTH_TRY(berth_csv_number(csv, SIZE, &tensor.bytes));
+    if (strcasecmp(tensor.id, "total") == 0 && tensor.bytes == r->total_bytes &&
+        r->problem->entries.count > 1) {
+        return BERTH_CSV_FAIL(csv,
+                              "the row '%s' has the sum of the sizes above it: remove it, or "
+                              "rename it if it is a tensor",
+                              tensor.id);
+    }
+    r->total_bytes += tensor.bytes;
     BERTH_TRY(read_optional(r, ALIGNMENT, 0, &tensor, &tensor.alignment));
     BERTH_TRY(read_optional(r, HINT, BERTH_TENSOR_HINTED, &tensor, &tensor.hint));
     BERTH_TRY(read_optional(r, OFFSET, BERTH_TENSOR_PINNED, &tensor, &tensor.offset));

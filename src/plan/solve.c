@@ -20,7 +20,7 @@
 
 /* A plan that several jobs may be reading. */
 typedef struct shared_plan {
-    size_t references;
+    atomic_size_t references;
     uint64_t arena;
     uint64_t offsets[];
 } shared_plan;
@@ -70,7 +70,7 @@ static shared_plan *new_plan(const search *s)
 
 static void let_go(shared_plan *plan)
 {
-    if (plan != NULL && --plan->references == 0) {
+    if (plan != NULL && atomic_fetch_sub(&plan->references, 1) == 1) {
         free(plan);
     }
 }

@@ -31,14 +31,15 @@ static berth_extent extent_at(berth_span *span, uint64_t start, const berth_requ
 static berth_extent place_low(berth_extent space, const berth_request *request)
 {
     uint64_t start = berth_round_up(space.start, request->alignment);
-    return start + request->bytes <= space.end ? extent_at(space.first, start, request)
-                                               : (berth_extent){0};
+    return space.first != NULL && start + request->bytes <= space.end
+               ? extent_at(space.first, start, request)
+               : (berth_extent){0};
 }
 
 static berth_extent place_high(berth_extent space, const berth_request *request)
 {
     uint64_t start = berth_round_down(berth_excess(space.end, request->bytes), request->alignment);
-    return start >= space.start && start + request->bytes <= space.end
+    return space.first != NULL && start >= space.start && start + request->bytes <= space.end
                ? extent_at(space.first, start, request)
                : (berth_extent){0};
 }

@@ -230,3 +230,10 @@ def test_the_manuals_graph_is_the_examples(berth):
     arena = plan(berth, berth.write(graph))["arena_bytes"]
     done = berth.run(berth.build / "examples/example_plan_graph")
     assert done.stdout.endswith(f"arena of {arena} bytes, optimal\n")
+
+
+def test_a_spreadsheets_total_is_no_tensor(berth):
+    done = berth("plan", berth.write(PROBLEM + "Total,3,21,12\n"))
+    assert done.returncode == 2
+    assert ":5: the row 'Total' has the sum" in done.stderr
+    assert plan(berth, berth.write(PROBLEM + "total,3,21,4\n"))["tensors"] == 4
