@@ -14,6 +14,7 @@ static bool parse_duration(const char *text, uint64_t *ns)
     } units[] = {{"ns", 1},   {"us", 1e3},   {"ms", 1e6}, {"s", 1e9},
                  {"m", 60e9}, {"h", 3600e9}, {"", 1e9}};
     double total = 0;
+    text = strcmp(text, "infinite") == 0 ? "inf" : text;
     while (*text != '\0') {
         char *end = NULL;
         double value = strtod(text, &end);
@@ -38,8 +39,8 @@ static berth_status set_number(const cli_option *option, const char *value)
         return parse_duration(value, option->duration_ns)
                    ? BERTH_OK
                    : berth_fail(BERTH_ERR_ARGUMENT,
-                                "%s: '%s' is not a time: write it like 10, 0.5 or 2m", option->name,
-                                value);
+                                "%s: '%s' is not a time: write it like 10, 0.5, 2m or inf",
+                                option->name, value);
     }
     if (option->number != NULL) {
         char *end = NULL;

@@ -327,7 +327,7 @@ TEST(lists_aliased_member_by_member_are_one)
     solved s = solve(graph, SEARCH(.work_limit = AMPLE_WORK));
     assert_memory_equal(s.offsets, ((uint64_t[]){512, 612, 512, 612}), 4 * sizeof(uint64_t));
     assert_int_equal(s.info.arena_bytes, 512 + 150 + 512);
-    assert_int_equal(s.info.communication_bytes, 300);
+    assert_int_equal(s.info.communication_bytes, 150);
     berth_plan_destroy(s.plan);
     berth_problem_destroy(graph);
 }

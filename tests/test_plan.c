@@ -298,6 +298,45 @@ TEST(bad_tensors_are_refused)
     berth_problem_destroy(problem);
 }
 
+/* A full rectangle, cut at random: a perfect plan exists, and some of its offsets are pinned. */
+static berth_problem *cut_rectangle(uint64_t seed, uint64_t pinned_one_in)
+{
+    enum { PIECES = 120 };
+    berth_tensor pieces[PIECES] = {{sizeof(berth_tensor), NULL, 1024, 0, 64}};
+    for (size_t count = 1; count < PIECES;) {
+        berth_tensor *old = &pieces[draw(&seed, count)];
+        berth_tensor *added = &pieces[count];
+        *added = *old;
+        if (draw(&seed, 2) == 0 && old->bytes > 1) {
+            old->bytes = 1 + draw(&seed, old->bytes - 1);
+            added->bytes -= old->bytes;
+            added->offset += old->bytes;
+            count++;
+        } else if (old->upper - old->lower > 1) {
+            old->upper =
+                old->lower + 1 + (int64_t)draw(&seed, (uint64_t)(old->upper - old->lower - 1));
+            added->lower = old->upper;
+            count++;
+        }
+    }
+    for (size_t i = 0; i < PIECES; i++) {
+        pieces[i].flags = i % pinned_one_in == pinned_one_in - 1 ? BERTH_TENSOR_PINNED : 0;
+    }
+    return problem_of(pieces, PIECES);
+}
+
+TEST(a_perfect_plan_is_found_also_around_pins)
+{
+    for (uint64_t seed = 0; seed < seeds_or(20); seed++) {
+        berth_problem *problem = cut_rectangle(seed, seed % 2 == 0 ? 1000 : 40);
+        solved s = solve(problem, SEARCH(.work_limit = AMPLE_WORK / 10));
+        assert_int_equal(s.info.lower_bound_bytes, 1024);
+        assert_int_equal(s.info.arena_bytes, 1024);
+        berth_plan_destroy(s.plan);
+        berth_problem_destroy(problem);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -309,6 +348,7 @@ int main(void)
         cmocka_unit_test(a_cancel_gives_the_best_plan_so_far),
         cmocka_unit_test(large_problems_with_every_feature_get_good_plans),
         cmocka_unit_test(bad_tensors_are_refused),
+        cmocka_unit_test(a_perfect_plan_is_found_also_around_pins),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

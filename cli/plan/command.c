@@ -11,7 +11,10 @@ typedef struct plan_options {
     const char *problem, *input, *output;
     berth_plan_options search;
     uint64_t capacity_bytes;
-    bool inclusive, json, explain, minimize, validate;
+    bool inclusive, json, explain, minimize;
+    /* For those of minimalloc's options that have no effect here. */
+    bool unused_flag;
+    const char *unused_text;
 } plan_options;
 
 static volatile sig_atomic_t interrupted;
@@ -88,7 +91,17 @@ static berth_status parse(int count, char **words, plan_options *to)
         {"--input", .text = &to->input},
         {"--output", .text = &to->output},
         {"--timeout", .duration_ns = &to->search.time_limit_ns},
-        {"--validate", .flag = &to->validate},
+        {"--validate", .flag = &to->unused_flag},
+        {"--canonical_only", .flag = &to->unused_flag},
+        {"--section_inference", .flag = &to->unused_flag},
+        {"--dynamic_ordering", .flag = &to->unused_flag},
+        {"--check_dominance", .flag = &to->unused_flag},
+        {"--unallocated_floor", .flag = &to->unused_flag},
+        {"--static_preordering", .flag = &to->unused_flag},
+        {"--dynamic_decomposition", .flag = &to->unused_flag},
+        {"--monotonic_floor", .flag = &to->unused_flag},
+        {"--hatless_pruning", .flag = &to->unused_flag},
+        {"--preordering_heuristics", .text = &to->unused_text},
         {"--minimize_capacity", .flag = &to->minimize},
         {NULL},
     };

@@ -163,12 +163,27 @@ static void explain_lifetime(const berth_tensor *tensor, FILE *to)
             tensor->gap_count != 0 ? ", with gaps" : "");
 }
 
-static void explain_role(const berth_problem *graph, size_t index, FILE *to)
+/* `links` has a tensor's first alias as its key, and the next alias of its base as its index; each
+ * plus 1. */
+static void link_aliases(const berth_problem *graph, ranked *links)
+{
+    for (size_t i = berth_problem_is_graph(graph) ? berth_problem_count(graph) : 0; i-- > 0;) {
+        berth_graph_role role = {.struct_size = sizeof(role)};
+        berth_graph_get_role(graph, (uint32_t)i, &role);
+        if (role.base[0] != '\0') {
+            links[i].index = links[role.base_index].key;
+            links[role.base_index].key = i + 1;
+        }
+    }
+}
+
+static void explain_role(const outcome *result, size_t index, const ranked *links, FILE *to)
 {
     berth_graph_role role = {.struct_size = sizeof(role)};
-    berth_graph_get_role(graph, (uint32_t)index, &role);
+    berth_graph_get_role(result->problem, (uint32_t)index, &role);
     bool is_alias = role.base[0] != '\0';
     bool is_produced = role.producer[0] != '\0';
+    fputs((role.flags & BERTH_GRAPH_LIFELONG) == BERTH_GRAPH_LIFELONG ? "lifelong " : "", to);
     fputs(role.is_workspace ? "workspace"
           : is_produced     ? "output"
           : is_alias        ? "view"
@@ -178,6 +193,10 @@ static void explain_role(const berth_problem *graph, size_t index, FILE *to)
             role.is_in_list ? ", in a list" : "");
     if (is_alias) {
         fprintf(to, ", alias of %s at %" PRIu64, role.base, role.base_offset);
+    }
+    for (size_t alias = links[index].key; alias != 0; alias = links[alias - 1].index) {
+        fprintf(to, "%s%s", alias == links[index].key ? ", base of " : " and ",
+                tensor_at(result, alias - 1).id);
     }
     bool from_start = (role.flags & BERTH_GRAPH_FROM_START) != 0 || (!is_produced && !is_alias);
     bool to_end = (role.flags & BERTH_GRAPH_TO_END) != 0 || role.last_user[0] == '\0';
@@ -193,7 +212,9 @@ berth_status print_explanation(const outcome *result, FILE *to)
     size_t count = berth_problem_count(result->problem);
     ranked *order = NULL;
     size_t room = 0;
-    TRY(CLI_GROW(order, room, count / 2));
+    TRY(CLI_GROW(order, room, count));
+    ranked *links = order + count;
+    link_aliases(result->problem, links);
     for (size_t i = 0; i < count; i++) {
         order[i] = (ranked){berth_plan_offsets(result->plan)[i], i};
     }
@@ -207,7 +228,7 @@ berth_status print_explanation(const outcome *result, FILE *to)
         }
         fprintf(to, "%14s %14" PRIu64 "  %s: ", offset, tensor.bytes, tensor.id);
         if (berth_problem_is_graph(result->problem)) {
-            explain_role(result->problem, order[i].index, to);
+            explain_role(result, order[i].index, links, to);
         } else {
             explain_lifetime(&tensor, to);
         }

@@ -17,7 +17,7 @@ BERTH_API bool berth_problem_is_graph(const berth_problem *problem);
 /* Bits of berth_graph_tensor.flags. */
 enum {
     BERTH_GRAPH_FROM_START = 1 << 0, /* live before any node; so is one that nothing produces */
-    BERTH_GRAPH_TO_END = 1 << 1,     /* live after every node */
+    BERTH_GRAPH_TO_END = 1 << 1, /* live after every node: mark results so, or they are reused */
     BERTH_GRAPH_LIFELONG = BERTH_GRAPH_FROM_START | BERTH_GRAPH_TO_END,
     BERTH_GRAPH_EXTERNAL = 1 << 2 /* outside the arena, as are all its aliases */
 };
@@ -75,6 +75,7 @@ typedef struct berth_graph_role {
     const char *base;      /* the tensor that it is an alias of; "" if there is none */
     uint64_t base_offset;
     uint64_t flags;
+    uint32_t base_index; /* if there is a base */
     bool is_workspace, is_in_list;
 } berth_graph_role;
 

@@ -117,7 +117,7 @@ BERTH_API berth_status berth_plan_write(const berth_problem *problem, const bert
 
 /* Reads and checks a stored plan. Its rows are matched to the problem's tensors by id, or taken as
  * they are if `problem` is NULL. BERTH_ERR_INVARIANT says why the plan is wrong, or no longer
- * matches. */
+ * matches. No proof is stored, so the plan's bound is the peak of live bytes. */
 BERTH_API berth_status berth_plan_read(const berth_problem *problem, const char *path,
                                        uint32_t flags, berth_plan **out);
 

@@ -13,7 +13,7 @@ static const berth_csv_schema schema = {
     .header = "id,lower,upper,size, and a graph with " BERTH_GRAPH_SIGNATURE " 1",
     .signature = BERTH_GRAPH_SIGNATURE,
     .required = 4,
-    .columns = {"id buffer buffer_id", "lower begin start", "upper end", "size", "alignment",
+    .columns = {"id buffer buffer_id", "lower begin start", "upper end", "size", "alignment align",
                 "gaps", "hint", "offset"},
 };
 

@@ -18,7 +18,7 @@ bool berth_exact_suits(const berth_model *model)
     for (uint32_t i = 0; i < model->count; i++) {
         box_sections += model->items[i].upper - model->items[i].lower;
     }
-    return !model->has_pins && model->count <= MOST_BOXES && box_sections <= MOST_BOX_SECTIONS;
+    return model->count <= MOST_BOXES && box_sections <= MOST_BOX_SECTIONS;
 }
 
 /* Some of a plan's items, set loose above the rest. */
@@ -67,7 +67,7 @@ static void make_packing(loose *l)
         uint32_t lower = (uint32_t)berth_excess(edges[item->lower], 1);
         uint32_t upper = (uint32_t)berth_min(edges[item->upper - 1], sections);
         if (l->is_loose[i]) {
-            l->boxes[count++] = (berth_box){lower, upper, item->size, item->alignment};
+            l->boxes[count++] = (berth_box){lower, upper, item->size, item->alignment, item->pin};
             continue;
         }
         for (uint32_t section = lower; section < upper; section++) {
@@ -102,8 +102,7 @@ berth_status berth_exact_run(berth_job *job, uint64_t capacity)
     BERTH_TRY(repack(&l, capacity, job->work_limit));
     if (l.packing.outcome == BERTH_PACKING_FOUND) {
         berth_job_offer(job, l.offsets);
-    } else if (l.packing.outcome == BERTH_PACKING_IMPOSSIBLE && !model->has_gaps &&
-               !model->has_alignments) {
+    } else if (l.packing.outcome == BERTH_PACKING_IMPOSSIBLE && berth_model_is_plain(model)) {
         job->bound = capacity + 1;
     }
     return BERTH_OK;
@@ -188,7 +187,7 @@ static berth_status descend(descent *d)
 {
     berth_job *job = d->l.job;
     const berth_model *model = job->model;
-    if (!model->has_alignments && !model->has_gaps && berth_job_draw(job, TURNS_ONCE_IN) == 0) {
+    if (berth_model_is_plain(model) && berth_job_draw(job, TURNS_ONCE_IN) == 0) {
         turn_over(d);
     }
     sort_by_offset(d);

@@ -73,6 +73,12 @@ void berth_model_add_piece(berth_model *model, berth_piece piece);
 void berth_model_add_item(berth_model *model, berth_item item);
 berth_status berth_model_finish(berth_model *model);
 
+/* Whether the items are rectangles that may lie anywhere. */
+static inline bool berth_model_is_plain(const berth_model *model)
+{
+    return !model->has_pins && !model->has_gaps && !model->has_alignments;
+}
+
 /* The sections in which other pieces conflict with this one. */
 static inline berth_piece berth_model_facing(const berth_model *model, berth_piece piece)
 {

@@ -33,10 +33,10 @@ static const solver for_small[CYCLE] = {AIM_AT_GOAL, AIM_AT_GOAL, REPACK, AIM_AT
                                         SKYLINE,     AIM_LOWER,   REPACK, REPACK};
 static const solver for_large[CYCLE] = {SKYLINE, REPACK, SKYLINE, FIT_AGAIN,
                                         SKYLINE, REPACK, SKYLINE, FIT_AGAIN};
-static const solver for_shapes[CYCLE] = {FIT_AGAIN, FIT,         FIT_AGAIN, REPACK,
-                                         FIT_AGAIN, AIM_AT_GOAL, FIT_AGAIN, SKYLINE};
+static const solver for_shapes[CYCLE] = {AIM_AT_GOAL, FIT_AGAIN, REPACK,    FIT_AGAIN,
+                                         AIM_AT_GOAL, FIT,       FIT_AGAIN, SKYLINE};
 
-/* Only first fit and the pairs search can use the room under a pin, in a gap, or between streams.
+/* The skyline cannot use the room under a pin, in a gap, or between streams.
  */
 static bool has_shapes(const berth_model *model)
 {
@@ -46,7 +46,7 @@ static bool has_shapes(const berth_model *model)
 static solver choose(const berth_model *model, uint64_t number)
 {
     bool is_small = berth_exact_suits(model);
-    if ((has_shapes(model) || model->has_alignments) && berth_pairs_suits(model)) {
+    if (!berth_model_is_plain(model) && berth_pairs_suits(model)) {
         if (number % 2 == 0) {
             return PAIRS;
         }
@@ -56,7 +56,6 @@ static solver choose(const berth_model *model, uint64_t number)
                      : is_small        ? for_small
                                        : for_large)[number % CYCLE];
     bool is_futile = (chosen == AIM_AT_GOAL && !is_small) ||
-                     (chosen == REPACK && model->has_pins) ||
                      (model->crosswise != 0 && (chosen == AIM_AT_GOAL || chosen == SKYLINE));
     return is_futile ? FIT : chosen;
 }

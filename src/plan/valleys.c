@@ -68,6 +68,12 @@ static interval around(interval a, interval b)
     return (interval){(uint32_t)berth_min(a.lower, b.lower), (uint32_t)berth_max(a.upper, b.upper)};
 }
 
+/* Where the box lies if it rests on a floor of this height, which is not above its pin. */
+static uint64_t offset_on(const berth_box *box, uint64_t height)
+{
+    return box->pin != BERTH_UNPINNED ? box->pin : berth_align(height, box->alignment);
+}
+
 static bool can_start_by(const search *s, uint32_t box, uint64_t height)
 {
     return berth_max(s->low[box], s->banned[box]) <= height;
@@ -128,6 +134,10 @@ static bool lift(search *s, interval range, uint64_t height, interval *cause)
         uint32_t index = s->unplaced[i];
         const berth_box *box = &s->boxes[index];
         if ((box->lower < range.upper) & (range.lower < box->upper) & (s->low[index] < height)) {
+            if (height > box->pin) {
+                *cause = range;
+                return false;
+            }
             set(s, &s->low[index], height);
             affected = around(affected, (interval){box->lower, box->upper});
         }
@@ -144,9 +154,9 @@ static bool same_span(const berth_box *a, const berth_box *b)
 static bool place(search *s, uint32_t index, uint64_t height, interval *cause)
 {
     berth_box *box = &s->boxes[index];
-    box->offset = berth_align(height, box->alignment);
+    box->offset = offset_on(box, height);
     uint64_t top = box->offset + box->size;
-    if (top > s->packing->capacity) {
+    if (top > s->packing->capacity || box->offset < height) {
         *cause = (interval){box->lower, box->upper};
         return false;
     }
@@ -164,7 +174,7 @@ static bool place(search *s, uint32_t index, uint64_t height, interval *cause)
     }
     /* Two boxes with one span, one on the other, could swap: so only one of the orders is tried. */
     for (uint32_t twin = index; twin-- > 0 && same_span(&s->boxes[twin], box);) {
-        if (s->low[twin] != WALL && !s->job->model->has_alignments) {
+        if (s->low[twin] != WALL && !s->job->model->has_alignments && !s->job->model->has_pins) {
             set(s, &s->banned[twin], top + 1);
         }
     }
@@ -189,7 +199,7 @@ static bool fill_in(search *s, interval valley, interval *cause)
     for (uint32_t i = 0; i < s->unplaced_count; i++) {
         const berth_box *box = &s->boxes[s->unplaced[i]];
         if (box->lower >= valley.lower && box->upper <= valley.upper &&
-            berth_align(s->floor[valley.lower], box->alignment) + box->size <= height) {
+            offset_on(box, s->floor[valley.lower]) + box->size <= height) {
             *cause = valley;
             return false;
         }
@@ -217,7 +227,7 @@ static bool take_branch(search *s, choice *c, interval *cause)
     c->touched = (interval){box->lower, box->upper};
     const berth_box *tried = branch > 0 ? &s->boxes[options[branch - 1].index] : NULL;
     if (tried != NULL && same_span(tried, box) && tried->size == box->size &&
-        tried->alignment == box->alignment && tried < box) {
+        tried->alignment == box->alignment && tried->pin == box->pin && tried < box) {
         *cause = c->touched;
         return false;
     }
@@ -297,6 +307,9 @@ static void pick_section(search *s, choice *c)
 static uint64_t appeal(const search *s, const choice *c, uint32_t index)
 {
     const berth_box *box = &s->boxes[index];
+    if (box->pin != BERTH_UNPINNED) {
+        return box->pin == s->floor[c->section] ? UINT64_MAX : 0;
+    }
     uint64_t top = s->floor[c->section] + box->size;
     uint64_t snug = 0;
     if (box->lower == c->valley.lower) {

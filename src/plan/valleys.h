@@ -13,7 +13,7 @@
 
 typedef struct berth_box {
     uint32_t lower, upper;
-    uint64_t size, alignment;
+    uint64_t size, alignment, pin;
     uint64_t offset; /* the result */
 } berth_box;
 
@@ -23,7 +23,7 @@ typedef struct berth_packing {
     const uint64_t *floors; /* by section */
     uint64_t capacity;
     uint64_t work_limit; /* of the job */
-    /* "Impossible" is a proof only if every alignment is 1. */
+    /* "Impossible" is a proof only if every alignment is 1, and nothing is pinned. */
     enum { BERTH_PACKING_UNKNOWN, BERTH_PACKING_FOUND, BERTH_PACKING_IMPOSSIBLE } outcome;
 } berth_packing;
 

@@ -60,7 +60,12 @@ def test_a_plan_is_its_problem_with_offsets(berth):
 def test_a_minimalloc_script_works(berth):
     berth.write("buffer_id;start;end;size;hint\na;0;3;4;7\nb;3;8;4;-1\n")
     flags = ["--input=trace.csv", "--output=plan.csv", "--capacity=100", "--timeout=1m30s"]
-    assert berth("plan", *flags, "--validate", "--minimize_capacity=true").returncode == 0
+    assert (
+        berth(
+            "plan", *flags, "--validate", "--minimize_capacity=true", "--hatless_pruning=false"
+        ).returncode
+        == 0
+    )
     header, *rows = read(berth).splitlines()
     assert header == "id,lower,upper,size,hint,offset"
     assert [row[:-2] for row in rows] == ["a,0,4,4,7", "b,3,9,4,-1"]
@@ -188,6 +193,7 @@ def test_a_graph_is_planned_written_and_checked(berth):
 
     explained = berth("plan", "graph", "--explain").stdout
     assert "view: view, alias of a b at 512; lives from its base to send" in explained
+    assert "a b: output of make, base of view;" in explained
     assert "scratch: workspace of make; lives from make to make" in explained
     assert "outside           1024  input: input" in explained
 

@@ -339,6 +339,7 @@ berth_status berth_graph_get_role(const berth_problem *graph, uint32_t tensor,
             own->last_user != BERTH_NONE ? berth_names_text(&g->node_ids, own->last_user) : "",
         .base = own->base != BERTH_NONE ? berth_names_text(&graph->ids, own->base) : "",
         .base_offset = own->base_offset,
+        .base_index = own->base,
         .flags = own->flags,
         .is_workspace = own->is_workspace,
         .is_in_list = own->list != BERTH_NONE,
@@ -354,7 +355,9 @@ void berth_graph_add_totals(const berth_problem *problem, berth_plan_info *info,
         const berth_role *role = &g->roles.items[i];
         uint64_t bytes = offsets[i] != BERTH_NO_OFFSET ? problem->entries.items[i].bytes : 0;
         info->workspace_bytes += role->is_workspace ? bytes : 0;
-        info->communication_bytes += role->list != BERTH_NONE ? bytes : 0;
+        bool is_counted_already =
+            role->base != BERTH_NONE && g->roles.items[role->base].list != BERTH_NONE;
+        info->communication_bytes += role->list != BERTH_NONE && !is_counted_already ? bytes : 0;
         info->lifelong_bytes +=
             (role->flags & BERTH_GRAPH_LIFELONG) == BERTH_GRAPH_LIFELONG ? bytes : 0;
     }
