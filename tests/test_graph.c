@@ -351,6 +351,19 @@ TEST(a_refused_call_changes_nothing)
     assert_int_equal(best_arena(graph), 8);
 }
 
+TEST(nothing_lies_in_the_padding_of_a_list)
+{
+    berth_problem *graph = new_graph();
+    for (int i = 0; i < 2; i++) {
+        assert_ok(berth_graph_add_tensor(graph, SIZED(berth_graph_tensor, NULL, 100, 512), NULL));
+    }
+    add_tensor(graph, 100, 0);
+    assert_ok(berth_graph_add_list(graph, LIST(0, 1), 0));
+    assert_fails(berth_problem_check(graph, (const uint64_t[]){0, 512, 100}, NULL),
+                 BERTH_ERR_INVARIANT, "both take byte 100");
+    assert_int_equal(best_arena(graph), 712);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -361,6 +374,7 @@ int main(void)
         cmocka_unit_test(a_chain_of_aliases_across_streams_is_followed_to_its_end),
         cmocka_unit_test(lists_aliased_member_by_member_are_one),
         cmocka_unit_test(a_refused_call_changes_nothing),
+        cmocka_unit_test(nothing_lies_in_the_padding_of_a_list),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

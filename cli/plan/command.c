@@ -57,10 +57,15 @@ static berth_status search(plan_options *options, const berth_problem *problem, 
                               : berth_fail(status, "%s: %s", options->problem, berth_last_error());
 }
 
+static bool writes_to_stdout(const plan_options *options)
+{
+    return options->output != NULL &&
+           (strcmp(options->output, "-") == 0 || strcmp(options->output, "/dev/stdout") == 0);
+}
+
 static berth_status report(const plan_options *options, outcome *result)
 {
-    bool plan_on_stdout = options->output != NULL && strcmp(options->output, "-") == 0;
-    FILE *text = plan_on_stdout || options->json ? stderr : stdout;
+    FILE *text = writes_to_stdout(options) || options->json ? stderr : stdout;
     TRY(berth_plan_get_info(result->plan, &result->info));
     if (options->output != NULL && outcome_fits(result)) {
         TRY(berth_plan_write(result->problem, result->plan, options->output,
@@ -111,7 +116,7 @@ static berth_status parse(int count, char **words, plan_options *to)
                           to->problem, to->input);
     }
     to->problem = to->input != NULL ? to->input : to->problem;
-    if (to->json && to->output != NULL && strcmp(to->output, "-") == 0) {
+    if (to->json && writes_to_stdout(to)) {
         return berth_fail(BERTH_ERR_ARGUMENT, "--json and the plan cannot share standard output");
     }
     return cli_require(to->problem, "problem");

@@ -62,8 +62,8 @@ BERTH_API berth_status berth_graph_add_alias(berth_problem *graph, uint32_t tens
                                              uint64_t offset);
 
 /* The tensors lie end to end, each at the next multiple of its alignment, with `guard_bytes` before
- * the first and after the last. Each keeps its own life. A tensor is in one list at most; two lists
- * whose members alias each other one by one take the same bytes. */
+ * the first and after the last. Each keeps its own life, and the padding after it. A tensor is in
+ * one list at most; two lists whose members alias each other one by one take the same bytes. */
 BERTH_API berth_status berth_graph_add_list(berth_problem *graph, const uint32_t *tensors,
                                             size_t count, uint64_t guard_bytes);
 

@@ -40,7 +40,8 @@ static berth_status read_line(berth_csv *csv, bool *found)
             return BERTH_CSV_FAIL(csv, "this is not a text file, or it is UTF-16 without a "
                                        "byte-order mark: save it as UTF-8 CSV");
         }
-        if (csv->record.count >= MAX_RECORD_BYTES) {
+        /* In a graph, one line may list every tensor. */
+        if (csv->record.count >= MAX_RECORD_BYTES && !csv->has_signature) {
             return BERTH_CSV_FAIL(csv, "the row is longer than %s; is a quote left open?",
                                   BERTH_SIZE(MAX_RECORD_BYTES));
         }

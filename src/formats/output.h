@@ -10,7 +10,7 @@ typedef struct berth_output {
     FILE *file;
     const char *name;
     char target[PATH_MAX];
-    char draft[PATH_MAX + 32]; /* "" when writing straight to a pipe, a device or standard output */
+    char draft[PATH_MAX + 48]; /* "" when writing straight to a pipe, a device or standard output */
 } berth_output;
 
 /* "-" is standard output. */

@@ -144,6 +144,12 @@ static void scale(berth_model *model)
         item->size /= unit;
         item->alignment = berth_max(item->alignment / unit, 1);
         item->pin = item->pin != BERTH_UNPINNED ? item->pin / unit : BERTH_UNPINNED;
+        if (item->pin == BERTH_UNPINNED) {
+            model->grain = common_factor(item->alignment, model->grain);
+            for (uint32_t k = 0; k < item->piece_count; k++) {
+                model->grain = common_factor(first[k].begin, model->grain);
+            }
+        }
         model->has_pins |= item->pin != BERTH_UNPINNED;
         model->has_alignments |= item->alignment != 1;
         model->has_gaps |= item->piece_count != 1 || first->end - first->begin != item->size;

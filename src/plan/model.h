@@ -41,6 +41,7 @@ typedef struct berth_model {
     berth_piece *pieces;
     uint64_t *loads; /* the units that are live in each section */
     uint64_t unit;
+    uint64_t grain;       /* every piece that is not pinned begins at a multiple of this */
     uint64_t bound;       /* no plan is smaller */
     uint64_t loose_bytes; /* the arena that tensors which are no items need */
     uint64_t peak_bytes;

@@ -128,7 +128,9 @@ berth_status berth_occupancy_add(berth_occupancy *occupancy, const berth_item *i
 {
     const berth_piece *pieces = occupancy->job->model->pieces + item->first_piece;
     for (const berth_piece *piece = pieces; piece < pieces + item->piece_count; piece++) {
-        berth_stretch taken = {offset + piece->begin, offset + piece->end};
+        /* Nothing can begin in the padding, and with it stretches join. */
+        uint64_t grain = berth_max(occupancy->job->model->grain, 1);
+        berth_stretch taken = {offset + piece->begin, berth_align(offset + piece->end, grain)};
         tiling t;
         tile(occupancy, piece, &t);
         /* The first half of a crosswise model is only ever asked about single sections. */

@@ -202,7 +202,8 @@ static void *work_through_jobs(void *argument)
         if (status == BERTH_OK) {
             hand_in(s, number, r);
         } else {
-            berth_failure_keep(&s->failure, status);
+            /* With a plan in hand, that only ends the search, unless the result must repeat. */
+            berth_failure_keep(&s->failure, repeatable || s->counted == 0 ? status : BERTH_OK);
             stop(s);
         }
     }

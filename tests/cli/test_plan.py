@@ -243,3 +243,23 @@ def test_a_spreadsheets_total_is_no_tensor(berth):
     assert done.returncode == 2
     assert ":5: the row 'Total' has the sum" in done.stderr
     assert plan(berth, berth.write(PROBLEM + "total,3,21,4\n"))["tensors"] == 4
+
+
+def test_output_goes_through_links_and_descriptors(berth):
+    berth.write(PROBLEM)
+    long_name = "p" * 255
+    (berth.folder / "link").symlink_to(long_name)
+    plan(berth, "trace.csv", "-o", "link")
+    assert (berth.folder / "link").is_symlink()
+    for path in ("/dev/stdout", "/dev/fd/1"):
+        with open(berth.folder / berth.write("kept\n", "log"), "a") as log:
+            assert berth("plan", "trace.csv", "-o", path, stdout=log).returncode == 0
+        assert read(berth, "log").startswith("kept\n" + read(berth, long_name))
+
+
+def test_a_graph_may_have_very_long_lines(berth):
+    names = [f"{i:0500}" for i in range(2500)]
+    tensors = "".join(f"tensor {name} 8\n" for name in names)
+    berth.write(f"berth-graph 1\n{tensors}list {' '.join(names)}\nend\n")
+    assert plan(berth, "trace.csv", "-o", "plan")["arena_bytes"] == 8 * 2500
+    assert berth("check", "plan").returncode == 0

@@ -108,6 +108,16 @@ static void measure_stores(berth_analysis *a, forest *f)
         store->begin = begin < store->begin ? begin : store->begin;
         store->end = end > store->end ? end : store->end;
     }
+    /* A collective may write a list as one range, so the padding after a member is that member's.
+     */
+    for (const berth_list *list = a->graph->lists.items;
+         list != NULL && list < a->graph->lists.items + a->graph->lists.count; list++) {
+        const uint32_t *members = a->graph->indexes.items + list->members.first;
+        for (uint32_t k = 1; k < list->members.count; k++) {
+            berth_store *store = &a->stores[a->store_of[members[k - 1]]];
+            store->end = a->offsets[members[k]] > store->end ? a->offsets[members[k]] : store->end;
+        }
+    }
     for (uint32_t i = 0; i < a->tensors; i++) {
         berth_store *store = &a->stores[i];
         if (a->store_of[i] == i && store->body != i) {

@@ -113,6 +113,9 @@ static berth_status check_list(inspection *in, const berth_list *list)
         if (in->offsets[members[k]] != start + length) {
             return refuse(in, members[k], "does not follow the one before it in its list");
         }
+        if (k > 0) {
+            take_in(in, members[k - 1], in->offsets[members[k - 1]], start + length);
+        }
         length += entry->bytes;
     }
     take_in(in, members[0], start - list->guard_bytes, start);

@@ -15,17 +15,19 @@ typedef struct lowering {
     berth_analysis a;
     berth_model *model;
     uint32_t *from, *to; /* the shadow at hand, by stream */
-    berth_piece *spans;  /* by store: its life, as it is safe to take it in the one order */
+    uint32_t *used;
+    berth_piece *spans; /* by store: its life, as it is safe to take it in the one order */
 } lowering;
 
-static bool starts_after(const berth_analysis *a, uint32_t node, const uint32_t *ends)
+/* Only the streams in `used` have a user of the store, and they are few. */
+static bool starts_after(const lowering *l, uint32_t node, const uint32_t *ends, uint32_t used)
 {
-    const uint32_t *clock = berth_clock_of(a, node);
-    bool after = true;
-    for (uint32_t t = 0; t < a->streams; t++) {
-        after &= ends[t] <= clock[t];
+    const uint32_t *clock = berth_clock_of(&l->a, node);
+    uint32_t k = 0;
+    while (k < used && ends[l->used[k]] <= clock[l->used[k]]) {
+        k++;
     }
-    return after;
+    return k == used;
 }
 
 static void cast_shadow(lowering *l, uint32_t store)
@@ -40,6 +42,12 @@ static void cast_shadow(lowering *l, uint32_t store)
             l->from[t] = (uint32_t)berth_min(l->from[t], berth_clock_of(a, producer)[t]);
         }
     }
+    const uint32_t *ends = a->ends + (size_t)store * a->streams;
+    uint32_t used = 0;
+    for (uint32_t t = 0; t < a->streams; t++) {
+        l->used[used] = t;
+        used += ends[t] != 0;
+    }
     for (uint32_t t = 0; t < a->streams; t++) {
         const uint32_t *nodes = a->by_stream + a->stream_start[t];
         uint32_t high = a->graph->streams.items[t].count;
@@ -47,7 +55,7 @@ static void cast_shadow(lowering *l, uint32_t store)
         /* Most lives are short, so the steps start small. */
         for (uint32_t step = 4; low < high; step = (uint32_t)berth_min(2 * step, high)) {
             uint32_t probe = low + (uint32_t)berth_min(step, (high - low) / 2);
-            bool after = starts_after(a, nodes[probe], a->ends + (size_t)store * a->streams);
+            bool after = starts_after(l, nodes[probe], ends, used);
             high = after ? probe : high;
             low = after ? low : probe + 1;
         }
@@ -142,6 +150,7 @@ static berth_status make_model(lowering *l, uint64_t peak_bytes)
     berth_analysis *a = &l->a;
     berth_model *model = l->model;
     BERTH_TAKE(&a->scratch, l->from, a->streams);
+    BERTH_TAKE(&a->scratch, l->used, a->streams);
     BERTH_TAKE(&a->scratch, l->to, a->streams);
     BERTH_TAKE(&a->scratch, l->spans, a->tensors);
     BERTH_TAKE(&model->scratch, model->anchors, a->tensors);
