@@ -18,6 +18,8 @@ from run import ROOT, print_table
 TARGET = 0.5  # of SuperMalloc's CPU time, on the problems that both solve to the bound
 SIZES = (("lifetimes", 10**6), ("lifetimes", 10**5), ("graph", 10**5), ("graph", 10**4))
 PEER_MEMORY_BYTES = 8 << 30
+# With 2 or 4 threads SuperMalloc missed the bound that it reaches with 6 or more.
+SUPERMALLOC_THREADS = 8
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ def run_peer(name: str, path: str, seconds: float) -> None:
     import resource
     import time
 
-    from omnimalloc import Allocation, allocators
+    from omnimalloc import Allocation, allocators, set_max_threads
 
     resource.setrlimit(resource.RLIMIT_AS, (PEER_MEMORY_BYTES, PEER_MEMORY_BYTES))
     with open(path, newline="") as file:
@@ -54,8 +56,10 @@ def run_peer(name: str, path: str, seconds: float) -> None:
             for i, row in enumerate(csv.DictReader(file))
         )
     exact = name == "SuperMalloc"
+    if exact:
+        set_max_threads(SUPERMALLOC_THREADS)
     solver = (
-        allocators.SupermallocAllocator(timeout=seconds)
+        allocators.SupermallocAllocator(timeout=seconds, num_threads=SUPERMALLOC_THREADS)
         if exact
         else allocators.GreedyByAllAllocator()
     )
