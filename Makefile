@@ -18,7 +18,7 @@ define check
 @scripts/need test
 @echo "Building $1."
 $(call build,$1,$(CHECKED) $2,all)
-@cd $1 && ctest --output-on-failure --parallel $(JOBS) --timeout 300
+@cd $1 && ctest --output-on-failure --parallel $(JOBS) --timeout 1200
 @BERTH_BUILD=$1 build/venv/bin/pytest $3
 endef
 

@@ -90,7 +90,10 @@ def compare(berth: Path, problems: list[Path], seconds: float) -> bool:
             theirs.append(results[1]["cpu_s"])
     header = ["Problem", "Peak live bytes", "Berth", "SuperMalloc", "Greedy"]
     print_table(f"Bytes over the peak, and CPU time, with a limit of {seconds:g} s", header, rows)
-    share = sum(ours) / sum(theirs) if theirs else 0
+    if not theirs:
+        print("\nSuperMalloc solved none to the bound, so there is no CPU time to compare.")
+        return False
+    share = sum(ours) / sum(theirs)
     print(
         f"\nOn the {len(ours)} that SuperMalloc solves to the bound, Berth takes {sum(ours):.2f} s"
         f" against {sum(theirs):.2f} s: {share:.2f} of its CPU time; target {TARGET}."
