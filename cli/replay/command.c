@@ -9,6 +9,7 @@
 #define FIRST_PROGRESS_NS 1000000000
 #define NEXT_PROGRESS_NS 200000000
 #define MESSAGE_BYTES 1024
+#define SYSTEM_FAILED 3 /* the exit status */
 
 typedef struct progress {
     berth_trace *trace;
@@ -94,13 +95,34 @@ static uint64_t measure_clock_ns(void)
     return least;
 }
 
+static berth_status check_options(const replay_options *options)
+{
+    if (options->page && (options->swap || options->movable || options->no_vmm)) {
+        return berth_fail(BERTH_ERR_ARGUMENT, "--page is for blocks with virtual memory, so it "
+                                              "excludes --movable, --swap and --no-vmm");
+    }
+    if (!options->swap &&
+        (options->host_limit_bytes != 0 || (options->swap_dir != NULL && !options->page))) {
+        return berth_fail(BERTH_ERR_ARGUMENT,
+                          "--host-limit and --swap-dir need --swap; the latter also suits --page");
+    }
+    return BERTH_OK;
+}
+
+/* It runs inside a signal handler. */
+static void end_if_failed(void *user, berth_paging_notice notice, const char *message)
+{
+    (void)user;
+    if (notice == BERTH_PAGING_FAILED) {
+        dprintf(STDERR_FILENO, "berth: %s\n", message);
+        _exit(SYSTEM_FAILED);
+    }
+}
+
 berth_status replay_start(replay *run)
 {
     TRY(cli_require(run->options.trace, "trace"));
-    if (!run->options.swap &&
-        (run->options.host_limit_bytes != 0 || run->options.swap_dir != NULL)) {
-        return berth_fail(BERTH_ERR_ARGUMENT, "--host-limit and --swap-dir need --swap");
-    }
+    TRY(check_options(&run->options));
     TRY(berth_trace_open(run->options.trace, &run->trace));
     run->simulated = strcmp(run->options.device, "sim") == 0;
     run->clock_ns = measure_clock_ns();
@@ -117,6 +139,8 @@ berth_status replay_start(replay *run)
     options.flags |= run->options.swap ? BERTH_MANAGER_SWAP : 0;
     run->options.movable |= run->options.swap;
     TRY(berth_manager_create(&options, &run->manager));
+    berth_paging_options paging = {.struct_size = sizeof(paging), .notify = end_if_failed};
+    TRY(run->options.page ? berth_paging_enable(run->manager, &paging) : BERTH_OK);
     TRY(CLI_GROW(run->steps, run->step_room, 0));
     TRY(verify_open(run));
     return log_open(run);
@@ -162,6 +186,7 @@ void replay_clean_up(replay *run)
     free(run->blocks);
     free(run->accesses);
     free(run->operands);
+    free(run->ranges);
     free(run->steps);
 }
 
@@ -196,6 +221,7 @@ const cli_command replay_command = {
             "  --no-learn       serve every step from the pool, even if the steps repeat\n"
             "  --movable        use buffers, which the manager may move, instead of blocks\n"
             "  --swap           and let them leave the device when memory is short\n"
+            "  --page           page the blocks, with each kernel's operands as the hints\n"
             "  --host-limit SIZE  the most pinned memory to swap to; the rest goes to disk\n"
             "  --swap-dir DIR   where the swap file is made; default /var/tmp\n"
             "  --pytorch-reserved SIZE  PyTorch's own peak, to compare with\n",

@@ -8,7 +8,7 @@
 typedef struct replay_options {
     const char *trace, *device, *log, *swap_dir;
     uint64_t capacity_bytes, host_limit_bytes, pytorch_bytes;
-    bool verify, json, no_vmm, no_learn, movable, swap;
+    bool verify, json, no_vmm, no_learn, movable, swap, page;
 } replay_options;
 
 /* The entries of a cli_option list that say how a trace is run. */
@@ -16,7 +16,7 @@ typedef struct replay_options {
     {"--device", .text = &(to).device}, {"--capacity", .size = &(to).capacity_bytes},              \
         {"--no-vmm", .flag = &(to).no_vmm}, {"--no-learn", .flag = &(to).no_learn},                \
         {"--movable", .flag = &(to).movable}, {"--swap", .flag = &(to).swap},                      \
-        {"--host-limit", .size = &(to).host_limit_bytes}, {"--swap-dir", .text = &(to).swap_dir},  \
+        {"--page", .flag = &(to).page}, {"--host-limit", .size = &(to).host_limit_bytes}, {"--swap-dir", .text = &(to).swap_dir},  \
     {                                                                                              \
         "--pytorch-reserved", .size = &(to).pytorch_bytes                                          \
     }
@@ -51,7 +51,7 @@ typedef struct replay_stream {
 } replay_stream;
 
 typedef struct replay_step {
-    uint64_t allocs, planned_allocs, simulated_ns;
+    uint64_t allocs, planned_allocs, simulated_ns, loaded_bytes;
 } replay_step;
 
 typedef struct replay {
@@ -70,10 +70,12 @@ typedef struct replay {
     size_t access_room;
     berth_access *operands; /* scratch */
     size_t operand_room;
+    berth_operand *ranges; /* scratch */
+    size_t range_room;
 
     replay_step *steps; /* the last one is still open */
     size_t step_count, step_room;
-    uint64_t step_start_ns, planned_allocs; /* up to the open step */
+    uint64_t step_start_ns, planned_allocs, loaded_bytes; /* up to the open step */
     uint64_t clock_ns;                      /* what reading the clock adds to a timing */
     uint64_t calls, call_ns;
     uint64_t quick_calls, quick_call_ns; /* those too short to have mapped anything */

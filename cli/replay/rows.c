@@ -70,6 +70,17 @@ static berth_status access_now(replay *run, replay_block *block, uint32_t stream
     return (writes ? verify_write : verify_read)(run, block, &run->streams[stream]);
 }
 
+static berth_status announce(replay *run, const berth_operand *ranges, size_t count,
+                             const replay_stream *stream, berth_announcement *out)
+{
+    /* A trace has no kernels' names, so a kernel is known by which operands it writes. */
+    berth_announce_options options = {sizeof(options), stream->stream, count};
+    for (size_t i = 0; i < count; i++) {
+        options.name = 3 * options.name + ranges[i].writes;
+    }
+    return run->options.page ? berth_announce(run->manager, ranges, count, &options, out) : BERTH_OK;
+}
+
 static berth_status own_access(replay *run, replay_block *block, uint32_t stream, bool writes)
 {
     if (!makes_own_accesses(run)) {
@@ -77,7 +88,11 @@ static berth_status own_access(replay *run, replay_block *block, uint32_t stream
     }
     TRY(order_after_write(run, block, stream));
     if (block->buffer == 0) {
-        return access_now(run, block, stream, writes);
+        berth_operand range = {block->address, block->bytes, writes};
+        berth_announcement announced = 0;
+        TRY(announce(run, &range, 1, &run->streams[stream], &announced));
+        TRY(access_now(run, block, stream, writes));
+        return berth_announce_end(run->manager, announced);
     }
     berth_access operand = {block->buffer, writes};
     TRY(berth_acquire(run->manager, &operand, 1, run->streams[stream].stream));
@@ -184,12 +199,14 @@ static berth_status replay_kernel(replay *run)
     replay_stream *stream = &run->streams[index];
     size_t count = stream->operand_count;
     TRY(CLI_GROW(run->accesses, run->access_room, count));
+    TRY(CLI_GROW(run->ranges, run->range_room, count));
     run->has_kernels = true;
     stream->operand_count = 0;
     TRY(run->options.movable ? acquire_operands(run, stream, count) : BERTH_OK);
     for (size_t i = 0; i < count; i++) {
         replay_block *block = &run->blocks[stream->operands[i].slot];
         block->pending--;
+        run->ranges[i] = (berth_operand){block->address, block->bytes, stream->operands[i].writes};
         TRY(block->buffer == 0 ? berth_note_use(run->manager, block->address, stream->stream)
                                : BERTH_OK);
         if (block->written_by_replay) {
@@ -200,9 +217,12 @@ static berth_status replay_kernel(replay *run)
             block->written_by_replay &= !stream->operands[i].writes;
         }
     }
+    berth_announcement announced = 0;
+    TRY(announce(run, run->ranges, count, stream, &announced));
     if (run->simulated) {
         TRY(launch(run, index, run->row.ns, run->accesses, count));
     }
+    TRY(berth_announce_end(run->manager, announced));
     TRY(log_row(run, "kernel"));
     return run->options.movable ? berth_release(run->manager, run->operands, count) : BERTH_OK;
 }
@@ -215,6 +235,10 @@ static berth_status replay_step_row(replay *run)
     TRY(berth_manager_get_learning_stats(run->manager, &learning));
     run->steps[run->step_count].planned_allocs = learning.planned_allocs - run->planned_allocs;
     run->planned_allocs = learning.planned_allocs;
+    berth_swap_stats swap = {.struct_size = sizeof(swap)};
+    TRY(berth_manager_get_swap_stats(run->manager, &swap));
+    run->steps[run->step_count].loaded_bytes = swap.loaded_bytes - run->loaded_bytes;
+    run->loaded_bytes = swap.loaded_bytes;
     if (run->simulated) {
         berth_sim_stats sim = {.struct_size = sizeof(sim)};
         TRY(berth_sim_get_stats(run->device, &sim));

@@ -68,6 +68,7 @@ static void print_json_steps(const replay *run)
     for (size_t i = 0; i < run->step_count; i++) {
         printf("%s{\"allocs\": %" PRIu64, i == 0 ? "" : ", ", run->steps[i].allocs);
         PRINT_FIELD(run->steps[i], planned_allocs);
+        PRINT_FIELD(run->steps[i], loaded_bytes);
         if (run->simulated) {
             PRINT_FIELD(run->steps[i], simulated_ns);
         }
@@ -176,7 +177,7 @@ static void print_swap(const replay *run)
         printf("moved        %s, in %" PRIu64 " compaction%s\n", SIZE_TEXT(swap.moved_bytes),
                swap.compactions, plural(swap.compactions));
     }
-    if (run->options.swap) {
+    if (run->options.swap || run->options.page) {
         printf("swapped      %s to the host, %s to disk%s; %s loaded\n",
                SIZE_TEXT(swap.to_host_bytes), SIZE_TEXT(swap.to_disk_bytes),
                swap.disk_is_ram ? ", which is in RAM and so saves none" : "",
@@ -193,7 +194,7 @@ static void print_text(const replay *run, const berth_stats *stats,
            run->options.verify ? ", verified" : "");
     printf("peak live    %s\n", SIZE_TEXT(stats->peak_live_bytes));
     printf("peak held    %s", SIZE_TEXT(stats->peak_held_bytes));
-    if (stats->peak_live_bytes != 0) {
+    if (stats->peak_live_bytes != 0 && stats->peak_held_bytes >= stats->peak_live_bytes) {
         printf(", %.2f%% over live",
                100 * ((double)stats->peak_held_bytes / (double)stats->peak_live_bytes - 1));
     }

@@ -10,6 +10,7 @@
 #include <berth/inspect.h>
 #include <berth/learn.h>
 #include <berth/manager.h>
+#include <berth/page.h>
 #include <berth/plan.h>
 #include <berth/schedule.h>
 #include <berth/scope.h>

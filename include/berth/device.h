@@ -100,6 +100,16 @@ typedef struct berth_device_table {
     berth_status (*import_handle)(void *context, int descriptor, uint64_t bytes, uint64_t *handle);
     /* Optional: opens all later mappings to another card, and this mapped range if it has bytes. */
     berth_status (*allow_peer)(void *context, uint32_t peer, void *address, uint64_t bytes);
+
+    /* Optional, all four, with streams, for berth/page.h: managed memory. It may exceed the device's
+     * own, and the device serves any access to it, wherever its pages are. */
+    berth_status (*managed_alloc)(void *context, uint64_t bytes, void **address);
+    berth_status (*managed_free)(void *context, void *address, uint64_t bytes);
+    /* Queues a move of the pages to the device or to the host. Their bytes stay as they are. */
+    berth_status (*prefetch)(void *context, void *stream, berth_copy_kind kind, void *address,
+                             uint64_t bytes);
+    /* Queues the end of the pages' bytes, so that they take no memory and are not moved. */
+    berth_status (*discard)(void *context, void *stream, void *address, uint64_t bytes);
 } berth_device_table;
 
 /* Opens "host", "sim", "cuda" or "cuda:N". BERTH_ERR_NO_DEVICE means no driver or no such card. */

@@ -76,6 +76,10 @@ typedef struct berth_sim_stats {
     uint64_t calls;   /* of table entries */
     uint64_t injected_failures;
     uint64_t hazards;
+    /* Of managed memory: the pages that were touched while not on the device, and those that are on
+     * it once the work queued so far is done. */
+    uint64_t faults;
+    uint64_t managed_resident_bytes, peak_managed_resident_bytes;
 } berth_sim_stats;
 
 BERTH_API berth_status berth_sim_get_stats(berth_device *device, berth_sim_stats *stats);

@@ -27,7 +27,7 @@ _Static_assert(sizeof(void *) == 8, "Berth needs 64-bit addresses");
     } while (0)
 
 /* berth_fail(), with a value that the compiler and the analyser can see. */
-#define BERTH_FAIL(status, ...) (berth_fail(status, __VA_ARGS__), status)
+#define BERTH_FAIL(status, ...) (berth_fail(status, __VA_ARGS__), (berth_status)(status))
 
 /* Returns from the function if a pointer argument is NULL. */
 #define BERTH_REQUIRE(pointer)                                                                     \

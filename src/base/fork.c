@@ -19,6 +19,7 @@ static void before(void)
     pthread_mutex_lock(&hooks_lock);
     run_hooks(BERTH_FORK_SETTLE);
     run_hooks(BERTH_FORK_BEFORE);
+    run_hooks(BERTH_FORK_LAST);
 }
 
 static void in_parent(void)

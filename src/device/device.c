@@ -36,6 +36,12 @@ static berth_status check_memory_entries(const berth_device_table *table)
     if (table->stream_is_capturing != NULL) {
         NEEDS(sync, "which captures need")
     }
+    if (table->managed_alloc != NULL) {
+        NEEDS(managed_free, "which managed memory needs")
+        NEEDS(prefetch, "which managed memory needs")
+        NEEDS(discard, "which managed memory needs")
+        NEEDS(stream_create, "which managed memory needs")
+    }
     if (table->pinned_alloc != NULL || table->pinned_free != NULL) {
         NEEDS(pinned_alloc, "which pinned memory needs")
         NEEDS(pinned_free, "which pinned memory needs")

@@ -15,6 +15,8 @@ struct berth_device {
 };
 
 berth_status berth_host_open(berth_device **out);
+/* Whether it is the built-in host device. */
+bool berth_device_is_host(const berth_device *device);
 berth_status berth_cuda_open(int ordinal, berth_device **out);
 
 /* The table's `fence_destroy` or `stream_destroy`. */

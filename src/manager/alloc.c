@@ -212,6 +212,9 @@ static berth_status alloc_list(berth_manager *manager, const uint64_t *sizes, si
         return BERTH_FAIL(BERTH_ERR_ARGUMENT, "an allocation's `out` is NULL");
     }
     BERTH_TRY(berth_manager_enter_settled(manager));
+    if (count == 1 && berth_paging_takes(manager, *sizes, options)) {
+        return berth_manager_leave(manager, berth_paging_alloc(manager, *sizes, options, out));
+    }
     berth_block_order blocks = {sizes, count, options};
     return berth_manager_leave(manager, berth_manager_alloc(manager, &blocks, out));
 }
@@ -271,7 +274,7 @@ static BERTH_NOINLINE berth_status alloc_by_plan(berth_manager *manager, uint64_
 
 berth_status berth_alloc(berth_manager *manager, uint64_t bytes, berth_stream *stream, void **out)
 {
-    if (BERTH_UNLIKELY(manager == NULL || out == NULL || bytes - 1 >= BERTH_MAX_BYTES ||
+    if (BERTH_UNLIKELY(manager == NULL || out == NULL || bytes - 1 >= atomic_load_explicit(&manager->most_fast_bytes, memory_order_relaxed) ||
                        !berth_lock_try(&manager->pool.lock))) {
         return alloc_slowly(manager, bytes, stream, out);
     }

@@ -64,8 +64,10 @@ static berth_status add_listener(berth_manager *manager, berth_listener listener
     berth_block_list live = {0};
     BERTH_TRY(berth_manager_list_blocks(manager, &live));
     for (size_t i = 0; i < live.count; i++) {
-        berth_span *block = NULL;
-        berth_blocks_find(&manager->pool, berth_address(live.items[i].address), &block);
+        berth_span *block = berth_paging_find(manager, berth_address(live.items[i].address));
+        if (block == NULL) {
+            berth_blocks_find(&manager->pool, berth_address(live.items[i].address), &block);
+        }
         berth_event event =
             block_event(BERTH_EVENT_ALLOC, block, berth_span_stream(&manager->pool, block));
         deliver(manager, &listener, berth_block_mark(block).owner != BERTH_OWNER_BUFFER, &event);

@@ -81,6 +81,10 @@ berth_status berth_manager_note_use(berth_manager *manager, uint64_t address, be
     if (stream == NULL || stream->pool != &manager->pool || stream->phase != BERTH_STREAM_CLOSING) {
         BERTH_TRY(berth_manager_resolve(manager, &stream));
     }
+    if ((block = berth_paging_find(manager, address)) != NULL) {
+        berth_paging_note_use(manager, block, stream);
+        return BERTH_OK;
+    }
     BERTH_TRY(berth_captured_note_use(manager, address, stream));
     berth_cut *cut = berth_captured_find(manager, address);
     if (cut != NULL) {
@@ -144,6 +148,9 @@ static berth_status free_any(berth_manager *manager, uint64_t address, berth_str
         return BERTH_OK;
     }
     BERTH_TRY(stream != NULL ? berth_manager_note_use(manager, address, stream) : BERTH_OK);
+    if (manager->paging.pager != NULL && berth_pager_covers(manager->paging.pager, address)) {
+        return berth_paging_free(manager, address);
+    }
     if (berth_registered_describe(manager, address, NULL)) {
         berth_registered_free(manager, address);
         return BERTH_OK;

@@ -210,13 +210,20 @@ berth_status berth_step(berth_manager *manager)
 berth_status berth_trim(berth_manager *manager, uint64_t keep_bytes)
 {
     BERTH_TRY(berth_manager_enter_settled(manager));
-    return berth_manager_leave(manager, give_back(manager, keep_bytes, 0, true));
+    berth_status status = give_back(manager, keep_bytes, 0, true);
+    uint64_t rest = berth_excess(keep_bytes, manager->pool.totals.held_bytes);
+    BERTH_TRY(berth_manager_leave(manager, status));
+    if (manager->paging.pager != NULL) {
+        berth_pager_trim(manager->paging.pager, rest);
+    }
+    return BERTH_OK;
 }
 
 static berth_status set_capacity(berth_manager *manager, uint64_t bytes)
 {
     berth_pool *pool = &manager->pool;
-    uint64_t capacity = bytes != 0 ? bytes : UINT64_MAX;
+    uint64_t capacity = 0;
+    BERTH_TRY(berth_paging_split_capacity(manager, bytes, &capacity));
     if (pool->totals.held_bytes > capacity && pool->live_bytes <= capacity) {
         BERTH_TRY(berth_history_release_idle(manager, capacity));
     }
@@ -224,6 +231,10 @@ static berth_status set_capacity(berth_manager *manager, uint64_t bytes)
         return BERTH_FAIL(
             BERTH_ERR_NO_MEMORY, "the capacity cannot be %s: %s is live, and %s is held",
             BERTH_SIZE(bytes), BERTH_SIZE(pool->live_bytes), BERTH_SIZE(pool->totals.held_bytes));
+    }
+    if (manager->paging.pager != NULL) {
+        berth_lock_give(&pool->lock);
+        BERTH_TRY(berth_pool_relock(pool, berth_pager_set_capacity(manager->paging.pager, bytes)));
     }
     pool->past_capacity_bytes = berth_max(pool->past_capacity_bytes, pool->capacity_bytes);
     pool->capacity_bytes = capacity;

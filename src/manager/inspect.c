@@ -9,10 +9,11 @@ berth_status berth_manager_get_stats(berth_manager *manager, berth_stats *stats)
     BERTH_TRY(berth_manager_enter(manager));
     const berth_pool *pool = &manager->pool;
     berth_stats now = pool->totals;
-    now.live_bytes = pool->live_bytes;
-    now.peak_live_bytes = berth_max(now.peak_live_bytes, pool->recent_peak_bytes);
+    const berth_paging *paging = &manager->paging;
+    now.live_bytes = pool->live_bytes + paging->live_bytes;
+    now.peak_live_bytes = berth_max(berth_max(now.peak_live_bytes, now.live_bytes), pool->recent_peak_bytes);
     now.capacity_bytes = manager->options.capacity_bytes;
-    now.live_blocks = berth_blocks_count(pool);
+    now.live_blocks = berth_blocks_count(pool) + paging->blocks.count;
     now.tags = manager->tags.count;
     now.metadata_bytes = atomic_load_explicit(&manager->heap.bytes, memory_order_relaxed);
     now.scopes = manager->scopes.count;
@@ -20,9 +21,13 @@ berth_status berth_manager_get_stats(berth_manager *manager, berth_stats *stats)
     now.captured_idle_bytes = now.captured_bytes - manager->captures.graphs.live_bytes;
     now.registered_bytes = pool->apart_bytes;
     now.open_captures = manager->captures.open.count;
-    now.allocs = pool->allocs;
-    now.frees = pool->frees;
+    now.allocs = pool->allocs + paging->allocs;
+    now.frees = pool->frees + paging->frees;
     berth_manager_leave(manager, BERTH_OK);
+    if (paging->pager != NULL) {
+        now.held_bytes += berth_pager_stats(paging->pager, false).resident_bytes;
+        now.peak_held_bytes = berth_max(now.peak_held_bytes, berth_pager_peak_held(paging->pager));
+    }
     return berth_struct_write(stats, &now, sizeof(now), "berth_stats");
 }
 
@@ -31,12 +36,14 @@ berth_status berth_manager_reset_peaks(berth_manager *manager)
     BERTH_TRY(berth_manager_enter(manager));
     berth_pool *pool = &manager->pool;
     berth_history_fold(manager);
-    pool->totals.peak_live_bytes = pool->live_bytes;
+    pool->totals.peak_live_bytes = pool->live_bytes + manager->paging.live_bytes;
     pool->totals.peak_held_bytes = pool->totals.held_bytes;
     for (size_t i = 0; i < manager->tags.count; i++) {
         manager->tags.items[i].peak_live_bytes = manager->tags.items[i].live_bytes;
     }
-    return berth_manager_leave(manager, BERTH_OK);
+    berth_manager_leave(manager, BERTH_OK);
+    berth_pager_stats(manager->paging.pager, true);
+    return BERTH_OK;
 }
 
 static berth_block describe(const berth_manager *manager, const berth_span *block)
@@ -58,8 +65,8 @@ static berth_status find_any(const berth_manager *manager, uint64_t address, ber
     if (cut != NULL) {
         *found = berth_captured_describe(manager, cut);
     } else if (!berth_registered_describe(manager, address, found)) {
-        berth_span *span = NULL;
-        BERTH_TRY(berth_blocks_find(&manager->pool, address, &span));
+        berth_span *span = berth_paging_find(manager, address);
+        BERTH_TRY(span != NULL ? BERTH_OK : berth_blocks_find(&manager->pool, address, &span));
         *found = describe(manager, span);
     }
     return BERTH_OK;
@@ -84,12 +91,19 @@ static int by_address(const void *a, const void *b)
                          berth_address(((const berth_block *)b)->address));
 }
 
+const berth_span *berth_manager_next_block(const berth_manager *manager, berth_block_cursor *cursor)
+{
+    if (cursor->paged == 0 && (cursor->block = berth_blocks_next(&manager->pool, cursor->block)) != NULL) {
+        return cursor->block;
+    }
+    return berth_paging_next(manager, &cursor->paged);
+}
+
 berth_status berth_manager_list_blocks(berth_manager *manager, berth_block_list *list)
 {
     const berth_pool *pool = &manager->pool;
-    BERTH_TRY(BERTH_ARRAY_RESERVE(&manager->heap, list, berth_blocks_count(pool)));
-    for (const berth_span *block = berth_blocks_next(pool, NULL); block != NULL;
-         block = berth_blocks_next(pool, block)) {
+    BERTH_TRY(BERTH_ARRAY_RESERVE(&manager->heap, list, berth_blocks_count(pool) + manager->paging.blocks.count));
+    BERTH_EACH_BLOCK(block, manager) {
         list->items[list->count++] = describe(manager, block);
     }
     if (list->count > 1) {
@@ -122,9 +136,7 @@ berth_status berth_manager_visit(berth_manager *manager, berth_status status,
 /* Takes each tagged block off its tag's figures, which must then be zero, and puts it back. */
 static berth_status check_tags(berth_manager *manager)
 {
-    const berth_pool *pool = &manager->pool;
-    for (const berth_span *block = berth_blocks_next(pool, NULL); block != NULL;
-         block = berth_blocks_next(pool, block)) {
+    BERTH_EACH_BLOCK(block, manager) {
         berth_tags_count_free(manager, block);
     }
     berth_status status = BERTH_OK;
@@ -136,8 +148,7 @@ static berth_status check_tags(berth_manager *manager)
                            "the figures of tag '%.60s' are not those of its blocks", tag->name);
         }
     }
-    for (const berth_span *block = berth_blocks_next(pool, NULL); block != NULL;
-         block = berth_blocks_next(pool, block)) {
+    BERTH_EACH_BLOCK(block, manager) {
         berth_tags_count_alloc(manager, block);
     }
     return status;
@@ -157,5 +168,6 @@ berth_status berth_manager_check(berth_manager *manager)
     if (status == BERTH_OK) {
         status = berth_graph_pools_check(&manager->captures.graphs);
     }
-    return berth_manager_leave(manager, berth_manager_end_slow(manager, status));
+    BERTH_TRY(berth_manager_leave(manager, berth_manager_end_slow(manager, status)));
+    return manager->paging.pager != NULL ? berth_pager_check(manager->paging.pager) : BERTH_OK;
 }

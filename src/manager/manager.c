@@ -23,6 +23,9 @@ berth_status berth_manager_enter(berth_manager *manager)
 
 berth_status berth_manager_leave(berth_manager *manager, berth_status status)
 {
+    if (BERTH_UNLIKELY(manager->paging.pager != NULL) && status == BERTH_OK) {
+        berth_paging_follow_pool(manager);
+    }
     berth_lock_give(&manager->pool.lock);
     return status;
 }
@@ -116,6 +119,9 @@ static void on_fork(void *owner, berth_fork_phase phase)
         berth_pool_withhold_idle(pool);
         return;
     }
+    if (phase == BERTH_FORK_LAST) {
+        return;
+    }
     berth_pool_end_withholding(pool);
     if (phase == BERTH_FORK_CHILD) {
         /* The threads that were inside a call are not in the child. */
@@ -197,6 +203,7 @@ static berth_status start(berth_manager *manager)
     pool->has_pages = berth_device_can(options->device, BERTH_DEVICE_VIRTUAL_MEMORY) &&
                       !berth_manager_has(manager, BERTH_MANAGER_NO_VIRTUAL_MEMORY);
     manager->round_up_bytes = options->tail_bytes + pool->grain - 1;
+    manager->most_fast_bytes = BERTH_MAX_BYTES;
     manager->grain_mask = ~(pool->grain - 1);
     manager->history.rounds_per_slot = 1;
     manager->fork_hook = (berth_fork_hook){.run = on_fork, .owner = manager};
@@ -266,6 +273,7 @@ void berth_manager_destroy(berth_manager *manager)
     berth_registered_close(manager);
     berth_buffers_close(&manager->buffers);
     berth_pool_close(&manager->pool);
+    berth_paging_close(manager);
     berth_scopes_close(&manager->scopes);
     berth_estates_close(manager);
     berth_names_free(&manager->tag_names, &manager->heap);

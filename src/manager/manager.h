@@ -6,6 +6,7 @@
 #include "learn/learner.h"
 #include "manager/captures.h"
 #include "manager/graphs.h"
+#include "manager/paging.h"
 #include "manager/swapping.h"
 #include "scope/scope.h"
 #include "swap/residence.h"
@@ -38,6 +39,7 @@ struct berth_manager {
     /* The fast path serves allocations while their count is below one of these: from the bins, from
      * a plan, or from the bins and into a record. It serves frees unless the first is 0. */
     uint64_t fast_until, planned_until, recorded_until;
+    _Atomic(uint64_t) most_fast_bytes; /* larger blocks are paged, or too large */
     uint64_t round_up_bytes; /* the tail padding, and the grain less one */
     uint64_t grain_mask;
     berth_pool pool;
@@ -56,6 +58,7 @@ struct berth_manager {
     berth_shortage shortage;
     berth_tiers tiers;
     berth_swapping swapping;
+    berth_paging paging;
     berth_map dormitories; /* by tag */
     berth_scopes scopes;
     berth_estates estates;
@@ -86,7 +89,7 @@ berth_status berth_manager_enter(berth_manager *manager);
 /* The same for a call that an open capture would change or refuse: it first catches up on one that
  * has ended. */
 berth_status berth_manager_enter_settled(berth_manager *manager);
-/* Gives the lock back, and returns `status`. */
+/* Gives the lock back, and returns `status`. Pages first give way to what the pool has taken. */
 berth_status berth_manager_leave(berth_manager *manager, berth_status status);
 /* Adds the pool's slow lock to the lock that is held. Unlocks meanwhile. */
 void berth_manager_begin_slow(berth_manager *manager);
@@ -304,6 +307,18 @@ berth_status berth_guards_fill(berth_manager *manager, berth_span *span, const b
 berth_status berth_guards_check(berth_manager *manager, const berth_span *block, bool is_slow);
 
 /* inspect.c */
+
+typedef struct berth_block_cursor {
+    const berth_span *block;
+    size_t paged;
+} berth_block_cursor;
+
+/* Visits the pool's blocks and then the paged ones, from a cursor of zeros. NULL after the last. */
+const berth_span *berth_manager_next_block(const berth_manager *manager, berth_block_cursor *cursor);
+
+#define BERTH_EACH_BLOCK(each, manager) \
+    for (berth_block_cursor cursor = {0}, *once = &cursor; once != NULL; once = NULL) \
+        for (const berth_span *(each) = NULL; ((each) = berth_manager_next_block(manager, &cursor)) != NULL;)
 
 /* The live blocks, by address. The caller frees the array from the manager's heap. */
 typedef BERTH_ARRAY(berth_block) berth_block_list;

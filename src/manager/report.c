@@ -38,16 +38,17 @@ static void rank(struct berth_holder *holders, size_t count, struct berth_holder
 static berth_shortage measure(const berth_manager *manager, uint64_t requested_bytes)
 {
     const berth_pool *pool = &manager->pool;
+    /* The pager's lock may be taken under the pool's. */
+    berth_paging_stats paged = berth_pager_stats(manager->paging.pager, false);
     berth_shortage shortage = {
         .requested_bytes = requested_bytes,
         .capacity_bytes = manager->options.capacity_bytes,
-        .live_bytes = pool->live_bytes,
-        .held_bytes = pool->totals.held_bytes,
+        .live_bytes = pool->live_bytes + manager->paging.live_bytes,
+        .held_bytes = pool->totals.held_bytes + paged.resident_bytes,
         .pinned_bytes = berth_rearrange_bytes_that_stay(manager, true),
         .largest_gap_bytes = berth_search_largest_gap(pool),
     };
-    for (const berth_span *block = berth_blocks_next(pool, NULL); block != NULL;
-         block = berth_blocks_next(pool, block)) {
+    BERTH_EACH_BLOCK(block, manager) {
         rank(shortage.holders, BERTH_SHORTAGE_HOLDERS,
              (struct berth_holder){berth_pointer(block->address), block->bytes,
                                    berth_tags_name(manager, berth_block_tag(block))});
@@ -90,7 +91,7 @@ berth_status berth_report_shortage(berth_manager *manager, berth_stream *stream,
         append(&report, ", capacity %s", BERTH_SIZE(figures->capacity_bytes));
     }
     append(&report, "\n  pinned %s, free %s, largest gap %s", BERTH_SIZE(figures->pinned_bytes),
-           BERTH_SIZE(figures->held_bytes - figures->live_bytes),
+           BERTH_SIZE(berth_excess(figures->held_bytes, figures->live_bytes)),
            BERTH_SIZE(figures->largest_gap_bytes));
     uint64_t staying = berth_rearrange_bytes_that_stay(manager, false);
     if (berth_manager_has(manager, BERTH_MANAGER_SWAP) && staying > figures->pinned_bytes) {
@@ -102,7 +103,7 @@ berth_status berth_report_shortage(berth_manager *manager, berth_stream *stream,
                BERTH_SIZE(manager->captures.graphs.chunk_bytes));
     }
     append_holders(&report, manager);
-    if (manager->learner.stats.planned_allocs != 0 &&
+    if (manager->learner.stats.planned_allocs != 0 && manager->paging.pager == NULL &&
         figures->live_bytes + requested_bytes <= figures->capacity_bytes) {
         append(&report, "\n  some blocks were placed by a learned plan: the pool alone may pack "
                         "them otherwise");

@@ -240,5 +240,15 @@ berth_status berth_manager_get_swap_stats(berth_manager *manager, berth_swap_sta
     now.storages = manager->buffers.count;
     now.away_bytes = manager->buffers.away_bytes;
     berth_manager_leave(manager, BERTH_OK);
+    berth_paging_stats paged = berth_pager_stats(manager->paging.pager, false);
+    bool is_disk = berth_device_is_host(manager->pool.device);
+    now.away_bytes += paged.away_bytes;
+    now.evicted_bytes += paged.evicted_bytes;
+    now.loaded_bytes += paged.read_bytes;
+    *(is_disk ? &now.to_disk_bytes : &now.to_host_bytes) += paged.written_bytes;
+    *(is_disk ? &now.from_disk_bytes : &now.from_host_bytes) += paged.read_bytes;
+    now.disk_bytes += paged.disk_bytes;
+    now.peak_disk_bytes = berth_max(now.peak_disk_bytes, now.disk_bytes);
+    now.disk_is_ram |= paged.disk_is_ram;
     return berth_struct_write(stats, &now, sizeof(now), "berth_swap_stats");
 }

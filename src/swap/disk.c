@@ -3,14 +3,7 @@
  */
 #include "swap/tiers.h"
 
-#include <errno.h>
-#include <fcntl.h>
-#include <limits.h>
-#include <linux/magic.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <sys/mman.h>
-#include <sys/vfs.h>
 #include <unistd.h>
 
 #define PIECES (2 * BERTH_IO_DEPTH)
@@ -33,26 +26,17 @@ uint64_t berth_tiers_staging_bytes(const berth_tiers *tiers)
     return has_disk && bytes <= tiers->stats.host_limit_bytes ? bytes : 0;
 }
 
-static berth_status open_file(berth_tiers *tiers, int *file)
+static berth_status open_file(berth_tiers *tiers, int *descriptor)
 {
-    char path[PATH_MAX];
-    *file = open(tiers->folder, O_TMPFILE | O_RDWR | O_EXCL | O_CLOEXEC, 0600);
-    if (*file < 0 && (errno == EOPNOTSUPP || errno == EISDIR)) {
-        snprintf(path, sizeof(path), "%s/berth-swap-XXXXXX", tiers->folder);
-        *file = mkostemp(path, O_CLOEXEC);
-        if (*file >= 0) {
-            unlink(path);
-        }
+    berth_file file;
+    int error = berth_file_create(&file, tiers->folder);
+    if (error != 0) {
+        return BERTH_FAIL(BERTH_ERR_IO, "making a swap file in %.600s: %s", tiers->folder,
+                          berth_file_cause(error));
     }
-    if (*file < 0) {
-        int error = errno;
-        snprintf(path, sizeof(path), "making a swap file in %.600s", tiers->folder);
-        return berth_fail_errno(BERTH_ERR_IO, error, path);
-    }
-    struct statfs system;
-    tiers->stats.disk_is_ram = fstatfs(*file, &system) == 0 &&
-                               (system.f_type == TMPFS_MAGIC || system.f_type == RAMFS_MAGIC);
-    tiers->stats.disk_is_direct = fcntl(*file, F_SETFL, O_DIRECT) == 0;
+    *descriptor = file.descriptor;
+    tiers->stats.disk_is_ram = file.is_ram;
+    tiers->stats.disk_is_direct = file.is_direct;
     return BERTH_OK;
 }
 

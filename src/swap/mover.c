@@ -1,5 +1,6 @@
 #include "swap/mover.h"
 #include "base/thread.h"
+#include "device/host/faults.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -218,9 +219,9 @@ static berth_status reserve_shards(const trip *t, const berth_dossier *dossier)
         for (; i < dossier->shards.count && dossier->shards.items[i].offset == end; i++) {
             end += padded(&dossier->shards.items[i]);
         }
-        if (fallocate(t->mover->courier->file, 0, (off_t)start, (off_t)(end - start)) != 0 &&
-            (errno == ENOSPC || errno == EDQUOT || errno == EFBIG)) {
-            return fail_io(t, errno);
+        int error = berth_file_reserve(t->mover->courier->file, start, end - start);
+        if (error != 0) {
+            return fail_io(t, error);
         }
     }
     return BERTH_OK;
@@ -265,9 +266,10 @@ static void advance(trip *t)
         slot++;
     }
     berth_shard *shard = &errand->dossier->shards.items[t->next_shard++];
-    bool is_aligned = (errand->address | shard->bytes) % BERTH_SECTOR == 0;
+    /* A paged frame may be moved while the kernel is still transferring to it. */
+    bool may_go_straight = (errand->address | shard->bytes) % BERTH_SECTOR == 0 && !berth_faults_cover(errand->address);
     t->flights[slot] = (flight){errand, shard, errand->address,
-                                .is_straight = is_aligned && is_in_reach(t->mover, errand)};
+                                .is_straight = may_go_straight && is_in_reach(t->mover, errand)};
     errand->address += shard->bytes;
     berth_status status = take_off(t, slot);
     t->flights[slot].errand = status == BERTH_OK ? errand : NULL;

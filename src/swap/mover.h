@@ -4,9 +4,7 @@
 #ifndef BERTH_SWAP_MOVER_H
 #define BERTH_SWAP_MOVER_H
 #include "device/device.h"
-#include "swap/io.h"
-
-#define BERTH_SECTOR 4096 /* suits direct I/O on all but a few disks */
+#include "store/file.h"
 
 /* A stretch of the file, of at most one staging piece. Its length there is whole sectors. */
 typedef struct berth_shard {
@@ -25,9 +23,6 @@ typedef struct berth_dossier {
     /* Counted, since another may come loose while a thread waits for the earlier ones. */
     _Atomic(uint64_t) loose_copies, settled_copies;
 } berth_dossier;
-
-/* For tests: returns an errno value to fail a request with, or may shorten it. */
-typedef int berth_io_tamper_fn(void *user, berth_io_request *request);
 
 /* What the two movers share. */
 typedef struct berth_courier {
@@ -81,8 +76,5 @@ bool berth_dossier_is_idle(berth_courier *courier, const berth_dossier *dossier,
 berth_status berth_dossier_settle(berth_dossier *dossier);
 /* The failure of its write, or else of the reads since the last call. */
 berth_status berth_dossier_outcome(berth_courier *courier, berth_dossier *dossier);
-
-/* checksum.c. `bytes` is a multiple of 64. */
-uint64_t berth_checksum(const uint8_t *memory, uint64_t bytes);
 
 #endif

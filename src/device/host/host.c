@@ -11,6 +11,11 @@ static void host_close(void *context)
     free(host);
 }
 
+bool berth_device_is_host(const berth_device *device)
+{
+    return device->table.close == host_close;
+}
+
 static uint64_t memory_and_swap_bytes(void)
 {
     struct sysinfo info;

@@ -307,7 +307,7 @@ static void drop_jobs_in_child(queue *q)
 void berth_host_on_fork(void *context, berth_fork_phase phase)
 {
     berth_host *host = context;
-    if (phase == BERTH_FORK_SETTLE) {
+    if (phase == BERTH_FORK_SETTLE || phase == BERTH_FORK_LAST) {
         return;
     }
     if (phase == BERTH_FORK_BEFORE) {

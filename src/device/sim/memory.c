@@ -291,8 +291,34 @@ berth_status berth_sim_pinned_free(berth_sim *sim, void *memory, uint64_t bytes)
     return BERTH_OK;
 }
 
+berth_status berth_sim_managed_alloc(berth_sim *sim, uint64_t bytes, void **address)
+{
+    if (bytes == 0) {
+        return berth_sim_hazard(sim, "managed memory of 0 bytes");
+    }
+    berth_range extent = new_addresses(sim, bytes);
+    BERTH_TRY(add_range(sim, &sim->managed, extent));
+    *address = berth_pointer(extent.start);
+    return BERTH_OK;
+}
+
+berth_status berth_sim_managed_free(berth_sim *sim, void *address, uint64_t bytes)
+{
+    berth_range *range = find_exactly(&sim->managed, address, bytes);
+    if (range == NULL) {
+        return berth_sim_hazard(sim, "free of %p, which is no managed memory of that size", address);
+    }
+    BERTH_TRY(berth_sim_shadow_leave(sim, range->start, bytes, 0, "free"));
+    berth_sim_managed_forget(sim, range);
+    drop_range(sim, &sim->managed, range);
+    return BERTH_OK;
+}
+
 bool berth_sim_is_mapped(const berth_sim *sim, uint64_t address, uint64_t bytes)
 {
+    if (berth_sim_is_managed(sim, address, bytes)) {
+        return true;
+    }
     uint64_t end = berth_add_saturating(address, bytes);
     while (address < end) {
         const berth_range *range = berth_ranges_holding(&sim->mappings, address, address + 1);
@@ -309,7 +335,7 @@ uint8_t *berth_sim_data(const berth_sim *sim, uint64_t address, uint64_t *bytes)
     berth_sim_memory *memory =
         (berth_sim_memory *)berth_ranges_holding(&sim->mappings, address, address + 1);
     if (memory == NULL || memory->data == NULL) {
-        return NULL;
+        return berth_sim_managed_data(sim, address, bytes);
     }
     *bytes = berth_min(*bytes, memory->range.end - address);
     return memory->data + (address - memory->range.start);
@@ -333,6 +359,11 @@ void berth_sim_memory_close(berth_sim *sim)
     while (sim->reservations.root != NULL) {
         drop_range(sim, &sim->reservations, sim->reservations.root);
     }
+    while (sim->managed.root != NULL) {
+        berth_sim_managed_forget(sim, sim->managed.root);
+        drop_range(sim, &sim->managed, sim->managed.root);
+    }
+    berth_map_free(&sim->managed_pages, &sim->heap);
     while (sim->pinned.root != NULL) {
         drop_pinned(sim, sim->pinned.root);
     }

@@ -13,6 +13,8 @@
 
 #include <pthread.h>
 
+#define BERTH_SIM_BUS_BYTES_PER_NS 50
+
 typedef BERTH_ARRAY(uint64_t) berth_sim_clock;
 
 typedef struct berth_sim_stream {
@@ -64,7 +66,8 @@ typedef struct berth_sim {
     } injection;
 
     uint64_t next_address, next_handle;
-    berth_ranges reservations, mappings, pinned;
+    berth_ranges reservations, mappings, pinned, managed;
+    berth_map managed_pages; /* by address: those that have been touched or moved */
     berth_map handles; /* to berth_sim_memory */
     berth_ranges shadow;
 
@@ -100,10 +103,25 @@ berth_status berth_sim_unmap(berth_sim *sim, void *address, const berth_handle_r
 berth_status berth_sim_remap(berth_sim *sim, void *from, void *to, const berth_handle_run *run);
 berth_status berth_sim_pinned_alloc(berth_sim *sim, uint64_t bytes, void **memory);
 berth_status berth_sim_pinned_free(berth_sim *sim, void *memory, uint64_t bytes);
+berth_status berth_sim_managed_alloc(berth_sim *sim, uint64_t bytes, void **address);
+berth_status berth_sim_managed_free(berth_sim *sim, void *address, uint64_t bytes);
 bool berth_sim_is_mapped(const berth_sim *sim, uint64_t address, uint64_t bytes);
 /* The real bytes at an address, or NULL. Lowers `*bytes` to what lies in one piece there. */
 uint8_t *berth_sim_data(const berth_sim *sim, uint64_t address, uint64_t *bytes);
 void berth_sim_memory_close(berth_sim *sim);
+
+/* managed.c: the pages of managed memory. */
+
+berth_status berth_sim_prefetch(berth_sim *sim, void *stream, berth_copy_kind kind, void *address,
+                                uint64_t bytes);
+berth_status berth_sim_discard(berth_sim *sim, void *stream, void *address, uint64_t bytes);
+bool berth_sim_is_managed(const berth_sim *sim, uint64_t address, uint64_t bytes);
+/* Holds the stream up until the range is on the device. Other memory is ignored. */
+berth_status berth_sim_managed_touch(berth_sim *sim, berth_sim_stream *stream, const void *address,
+                                     uint64_t bytes, bool writes);
+/* As berth_sim_data(). */
+uint8_t *berth_sim_managed_data(const berth_sim *sim, uint64_t address, uint64_t *bytes);
+void berth_sim_managed_forget(berth_sim *sim, const berth_range *range);
 
 /* shadow.c: who last wrote and read each byte, and which stamp it holds. */
 
@@ -135,6 +153,12 @@ berth_status berth_sim_call(berth_sim *sim, void *stream, berth_task_fn *task, v
 berth_status berth_sim_kernel(berth_sim *sim, void *stream, uint64_t duration_ns,
                               const berth_sim_access *accesses, size_t count);
 berth_status berth_sim_sync(berth_sim *sim);
+/* Starts the stream's next operation, which also occupies `engine_end_ns` if that is not NULL. */
+berth_status berth_sim_begin(berth_sim *sim, void *native, uint64_t ns, uint64_t *engine_end_ns,
+                             berth_sim_stream **out);
+/* Makes the stream's latest operation set the range to `value`. */
+berth_status berth_sim_overwrite(berth_sim *sim, berth_sim_stream *stream, void *address,
+                                 uint8_t value, uint64_t bytes);
 berth_status berth_sim_find_stream(berth_sim *sim, void *native, berth_sim_stream **stream);
 berth_status berth_sim_streams_open(berth_sim *sim);
 void berth_sim_streams_close(berth_sim *sim);

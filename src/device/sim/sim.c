@@ -88,7 +88,11 @@ ENTRY(fill, berth_sim_fill, (void *stream, void *at, uint8_t value, uint64_t byt
 ENTRY(call, berth_sim_call, (void *stream, berth_task_fn *task, void *user), (stream, task, user))
 ENTRY(pinned_alloc, berth_sim_pinned_alloc, (uint64_t bytes, void **memory), (bytes, memory))
 ENTRY(pinned_free, berth_sim_pinned_free, (void *memory, uint64_t bytes), (memory, bytes))
-
+ENTRY(managed_alloc, berth_sim_managed_alloc, (uint64_t bytes, void **at), (bytes, at))
+ENTRY(managed_free, berth_sim_managed_free, (void *at, uint64_t bytes), (at, bytes))
+ENTRY(prefetch, berth_sim_prefetch, (void *stream, berth_copy_kind kind, void *at, uint64_t bytes),
+      (stream, kind, at, bytes))
+ENTRY(discard, berth_sim_discard, (void *stream, void *at, uint64_t bytes), (stream, at, bytes))
 ENTRY(stream_is_capturing, berth_sim_stream_is_capturing, (void *stream, bool *is), (stream, is))
 
 static berth_status sim_sync(void *context)
@@ -153,6 +157,10 @@ static berth_device_table table_for(const berth_sim_options *options)
         table.unmap = sim_unmap;
         table.remap = sim_remap;
         table.create_shared = sim_create;
+        table.managed_alloc = sim_managed_alloc;
+        table.managed_free = sim_managed_free;
+        table.prefetch = sim_prefetch;
+        table.discard = sim_discard;
     }
     return table;
 }

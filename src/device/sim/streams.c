@@ -3,7 +3,6 @@
 
 #include <string.h>
 
-#define BUS_BYTES_PER_NS 50
 #define DEVICE_BYTES_PER_NS 1250
 
 typedef struct mark {
@@ -255,8 +254,7 @@ berth_status berth_sim_fence_query(berth_sim *sim, void *fence, bool *done)
     return *done ? berth_sim_fence_sync(sim, fence) : BERTH_OK;
 }
 
-/* Starts the stream's next operation, which also occupies `engine_end_ns` if that is not NULL. */
-static berth_status begin(berth_sim *sim, void *native, uint64_t ns, uint64_t *engine_end_ns,
+berth_status berth_sim_begin(berth_sim *sim, void *native, uint64_t ns, uint64_t *engine_end_ns,
                           berth_sim_stream **out)
 {
     BERTH_TRY(berth_sim_find_stream(sim, native, out));
@@ -311,8 +309,11 @@ berth_status berth_sim_copy(berth_sim *sim, void *stream, berth_copy_kind kind, 
     }
     bool on_bus = kind != BERTH_COPY_ON_DEVICE;
     berth_sim_stream *queue = NULL;
-    BERTH_TRY(begin(sim, stream,
-                    transfer_ns(bytes, on_bus ? BUS_BYTES_PER_NS : DEVICE_BYTES_PER_NS),
+    BERTH_TRY(berth_sim_find_stream(sim, stream, &queue));
+    BERTH_TRY(berth_sim_managed_touch(sim, queue, from, bytes, false));
+    BERTH_TRY(berth_sim_managed_touch(sim, queue, to, bytes, true));
+    BERTH_TRY(berth_sim_begin(sim, stream,
+                    transfer_ns(bytes, on_bus ? BERTH_SIM_BUS_BYTES_PER_NS : DEVICE_BYTES_PER_NS),
                     on_bus ? &sim->engine_end_ns[kind] : NULL, &queue));
 
     bool source_watched = is_watched(sim, queue, from, bytes, kind != BERTH_COPY_TO_DEVICE);
@@ -338,12 +339,20 @@ berth_status berth_sim_fill(berth_sim *sim, void *stream, void *address, uint8_t
         return berth_sim_capture_note(sim, note, NULL, NULL);
     }
     berth_sim_stream *queue = NULL;
-    BERTH_TRY(begin(sim, stream, transfer_ns(bytes, DEVICE_BYTES_PER_NS), NULL, &queue));
-    if (is_watched(sim, queue, address, bytes, true)) {
+    BERTH_TRY(berth_sim_find_stream(sim, stream, &queue));
+    BERTH_TRY(berth_sim_managed_touch(sim, queue, address, bytes, true));
+    BERTH_TRY(berth_sim_begin(sim, stream, transfer_ns(bytes, DEVICE_BYTES_PER_NS), NULL, &queue));
+    return berth_sim_overwrite(sim, queue, address, value, bytes);
+}
+
+berth_status berth_sim_overwrite(berth_sim *sim, berth_sim_stream *stream, void *address,
+                                 uint8_t value, uint64_t bytes)
+{
+    if (is_watched(sim, stream, address, bytes, true)) {
         berth_sim_access write = {.address = address, .bytes = bytes};
-        BERTH_TRY(berth_sim_shadow_access(sim, queue, &write, true));
+        BERTH_TRY(berth_sim_shadow_access(sim, stream, &write, true));
     }
-    return add_effect(sim, queue,
+    return add_effect(sim, stream,
                       (effect){.to = berth_address(address), .bytes = bytes, .value = value});
 }
 
@@ -354,7 +363,7 @@ berth_status berth_sim_call(berth_sim *sim, void *stream, berth_task_fn *task, v
         return berth_sim_capture_note(sim, note, NULL, NULL);
     }
     berth_sim_stream *queue = NULL;
-    BERTH_TRY(begin(sim, stream, 0, NULL, &queue));
+    BERTH_TRY(berth_sim_begin(sim, stream, 0, NULL, &queue));
     return add_effect(sim, queue, (effect){.task = task, .user = user});
 }
 
@@ -366,7 +375,11 @@ berth_status berth_sim_kernel(berth_sim *sim, void *stream, uint64_t duration_ns
         return berth_sim_capture_note(sim, note, accesses, NULL);
     }
     berth_sim_stream *queue = NULL;
-    BERTH_TRY(begin(sim, stream, duration_ns, NULL, &queue));
+    BERTH_TRY(berth_sim_find_stream(sim, stream, &queue));
+    for (const berth_sim_access *access = accesses; count != 0 && access < accesses + count; access++) {
+        BERTH_TRY(berth_sim_managed_touch(sim, queue, access->address, access->bytes, access->stamp != 0));
+    }
+    BERTH_TRY(berth_sim_begin(sim, stream, duration_ns, NULL, &queue));
     sim->stats.kernel_end_ns = berth_max(sim->stats.kernel_end_ns, queue->end_ns);
     for (size_t i = 0; i < count; i++) {
         const berth_sim_access *access = &accesses[i];

@@ -1,6 +1,6 @@
 /* io_uring, through liburing. Its header is needed to build this, and the library is loaded at run
  * time, so a program that has Berth needs neither. */
-#include "swap/io.h"
+#include "store/io.h"
 
 #if __has_include(<liburing.h>)
 #include "base/thread.h"

@@ -1,7 +1,7 @@
 /* A few reads or writes of one file in flight at once, for one thread. It uses io_uring where the
  * system allows that, and else a thread for each. */
-#ifndef BERTH_SWAP_IO_H
-#define BERTH_SWAP_IO_H
+#ifndef BERTH_STORE_IO_H
+#define BERTH_STORE_IO_H
 #include "base/heap.h"
 
 #include <pthread.h>

@@ -1,7 +1,7 @@
 /* Eight independent lanes, so that it runs at the speed of memory. Each step is one-to-one in its
  * lane and in its word, so a change to any one word always shows. It is no defence against malice.
  */
-#include "swap/mover.h"
+#include "store/file.h"
 
 #include <string.h>
 

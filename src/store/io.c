@@ -1,4 +1,4 @@
-#include "swap/io.h"
+#include "store/io.h"
 #include "base/thread.h"
 
 #include <errno.h>

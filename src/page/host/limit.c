@@ -1,0 +1,245 @@
+/* Limits on the whole process and on the system. A thread measures what the process has besides its
+ * pages, and gives the pages what is left. It looks more often the less room there is. */
+#include "base/thread.h"
+#include "page/host/host.h"
+
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+/* For what the process takes between two looks, and while pages are being written. */
+#define MARGIN_BYTES (24 * BERTH_MIB)
+#define USEFUL_FRAMES 32 /* fewer work, slowly; a message suggests this many */
+#define LEAST_PAUSE_NS 4000000
+#define MOST_PAUSE_NS 100000000
+#define FASTEST_BYTES_PER_NS 16 /* at which a process can take memory */
+#define EXPECTATION_NS 1000000000
+
+/* A process leaves the system a share of its memory, and a share of the process's own. By the second,
+ * larger processes give way first, and those that all want more end up alike. */
+#define HEADROOM_BYTES (64 * BERTH_MIB)
+#define HEADROOM_SHARE 32
+#define OWN_HEADROOM_SHARE 16
+
+static bool follows_system(const berth_pager *pager)
+{
+    return (pager->options.flags & BERTH_PAGING_FOLLOW_SYSTEM) != 0;
+}
+
+static bool is_limited(const berth_pager *pager)
+{
+    return pager->options.process_limit_bytes != 0 || follows_system(pager);
+}
+
+void berth_limit_note_sparse(berth_pager *pager, berth_page *page, bool may_be)
+{
+    page->may_be_sparse = may_be && is_limited(pager);
+    if (page->may_be_sparse) {
+        berth_queue_put(&pager->host->limit.sparse, berth_page_index(pager, page), 0);
+    } else {
+        berth_queue_remove(&pager->host->limit.sparse, berth_page_index(pager, page));
+    }
+}
+
+static uint64_t system_page_bytes(void)
+{
+    return (uint64_t)sysconf(_SC_PAGESIZE);
+}
+
+static uint64_t resident_in_process(void)
+{
+    char text[128] = "";
+    int file = open("/proc/self/statm", O_RDONLY | O_CLOEXEC);
+    if (file >= 0) {
+        text[berth_max((uint64_t)(read(file, text, sizeof(text) - 1) + 1), 1) - 1] = '\0';
+        close(file);
+    }
+    return strtoull(text + strcspn(text, " "), NULL, 10) * system_page_bytes();
+}
+
+static uint64_t missing_bytes(const berth_pager *pager, const berth_page *page)
+{
+    unsigned char present[512];
+    uint64_t piece = berth_min(sizeof(present) * system_page_bytes(), pager->page_bytes);
+    uint64_t missing = 0;
+    for (uint64_t done = 0; done < pager->page_bytes; done += piece) {
+        memset(present, 0, sizeof(present));
+        mincore(berth_pointer(berth_page_start(pager, page) + done), piece, present);
+        for (uint64_t i = 0; i < piece / system_page_bytes(); i++) {
+            missing += (present[i] & 1) == 0;
+        }
+    }
+    return missing * system_page_bytes();
+}
+
+/* A frame that the program has not touched counts as resident, though the kernel has yet to supply
+ * it. Each is taken to be wholly missing, until that would cost other pages their frames. */
+static uint64_t unsupplied_bytes(berth_pager *pager, bool is_exact)
+{
+    const berth_queue *sparse = &pager->host->limit.sparse;
+    if (!is_exact) {
+        return sparse->count * pager->page_bytes;
+    }
+    uint64_t bytes = 0;
+    for (uint32_t place = sparse->count; place > 0; place--) {
+        berth_page *page = &pager->pages[sparse->entries[berth_min(place, sparse->count)].item];
+        uint64_t missing = missing_bytes(pager, page);
+        bytes += missing;
+        if (missing == 0) {
+            berth_limit_note_sparse(pager, page, false);
+        }
+    }
+    return bytes;
+}
+
+static uint64_t frames_left(berth_pager *pager, bool is_exact)
+{
+    berth_process_limit *limit = &pager->host->limit;
+    uint64_t unsupplied = unsupplied_bytes(pager, is_exact);
+    pager->stats.process_bytes = resident_in_process();
+    limit->other_bytes =
+        berth_excess(pager->stats.process_bytes + unsupplied, pager->resident * pager->page_bytes);
+    if (berth_now_ns() > limit->expected_until_ns) {
+        limit->expected_bytes = 0;
+    }
+    uint64_t most = pager->options.process_limit_bytes;
+    most = berth_min(most != 0 ? most : UINT64_MAX, limit->system_bytes);
+    uint64_t others = berth_max(limit->other_bytes, limit->expected_bytes) + MARGIN_BYTES;
+    return berth_min(berth_excess(most, others) / pager->page_bytes, BERTH_NO_FRAME_LIMIT);
+}
+
+static void measure_system(berth_pager *pager)
+{
+    uint64_t total = 0;
+    uint64_t left = 0;
+    pthread_mutex_unlock(&pager->lock);
+    uint64_t own = resident_in_process();
+    berth_system_measure(&pager->host->limit.system, &total, &left);
+    pthread_mutex_lock(&pager->lock);
+    uint64_t most =
+        berth_excess(berth_min(own + left, total), HEADROOM_BYTES + total / HEADROOM_SHARE);
+    pager->host->limit.system_bytes = most - most / (OWN_HEADROOM_SHARE + 1);
+}
+
+/* If the disk cannot take what must leave, the next allocation says so. Unlocks. */
+static int adjust(berth_pager *pager)
+{
+    uint64_t frames = frames_left(pager, false);
+    if (frames < pager->resident + USEFUL_FRAMES && pager->host->limit.sparse.count != 0) {
+        frames = frames_left(pager, true);
+    }
+    pager->process_frames = frames;
+    pager->frames = berth_pager_frames(pager, pager->capacity_bytes, frames);
+    berth_disk_reserve(pager, pager->frames, 0);
+    if (pager->resident > pager->frames) {
+        berth_fault_forget_recent(pager, true);
+    }
+    return berth_pages_shrink_to(pager, pager->frames);
+}
+
+static void *follow(void *argument)
+{
+    berth_pager *pager = argument;
+    berth_process_limit *limit = &pager->host->limit;
+    pthread_mutex_lock(&pager->lock);
+    while (!pager->host->is_closing) {
+        if (follows_system(pager)) {
+            measure_system(pager);
+        }
+        adjust(pager);
+        berth_notices_send(pager);
+        uint64_t room = berth_excess(pager->process_frames, pager->resident) * pager->page_bytes;
+        uint64_t until = berth_now_ns() + berth_min(LEAST_PAUSE_NS + room / FASTEST_BYTES_PER_NS,
+                                                    MOST_PAUSE_NS);
+        struct timespec deadline = {(time_t)(until / 1000000000), (long)(until % 1000000000)};
+        if (!pager->host->is_closing) {
+            pthread_cond_timedwait(&limit->wake, &pager->lock, &deadline);
+        }
+    }
+    pthread_mutex_unlock(&pager->lock);
+    return NULL;
+}
+
+void berth_limit_start(berth_pager *pager)
+{
+    berth_process_limit *limit = &pager->host->limit;
+    if (is_limited(pager) && !limit->has_thread) {
+        pthread_condattr_t attributes;
+        pthread_condattr_init(&attributes);
+        pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
+        pthread_cond_init(&limit->wake, &attributes);
+        pthread_condattr_destroy(&attributes);
+        limit->has_thread = berth_thread_start(&limit->thread, follow, pager) == 0;
+    }
+}
+
+berth_status berth_limit_check(berth_pager *pager)
+{
+    const berth_process_limit *limit = &pager->host->limit;
+    uint64_t most = pager->options.process_limit_bytes;
+    uint64_t least = MARGIN_BYTES + BERTH_PAGER_LEAST_FRAMES * pager->page_bytes;
+    if (most != 0 && limit->other_bytes + least > most) {
+        frames_left(pager, true);
+    }
+    if (most == 0 || limit->other_bytes + least <= most) {
+        return BERTH_OK;
+    }
+    uint64_t enough = limit->other_bytes + MARGIN_BYTES + USEFUL_FRAMES * pager->page_bytes;
+    return BERTH_FAIL(BERTH_ERR_NO_MEMORY,
+                      "the process's limit of %s is too small: it has %s that cannot be swapped, "
+                      "so give it at least %" PRIu64 "MiB",
+                      BERTH_SIZE(most), BERTH_SIZE(limit->other_bytes),
+                      berth_round_up(enough, 16 * BERTH_MIB) / BERTH_MIB);
+}
+
+berth_status berth_limit_open(berth_pager *pager)
+{
+    berth_process_limit *limit = &pager->host->limit;
+    limit->system_bytes = UINT64_MAX;
+    BERTH_TRY(berth_queue_open(&limit->sparse, pager->page_count, false));
+    if (!is_limited(pager)) {
+        return BERTH_OK;
+    }
+    berth_pager_guard guard;
+    berth_pager_enter(pager, &guard);
+    if (follows_system(pager)) {
+        berth_system_open(&limit->system, pager->options.system_root);
+        measure_system(pager);
+    }
+    adjust(pager);
+    return berth_pager_leave(pager, &guard, berth_limit_check(pager));
+}
+
+void berth_limit_close(berth_pager *pager)
+{
+    berth_process_limit *limit = &pager->host->limit;
+    if (limit->has_thread) {
+        pthread_cond_signal(&limit->wake);
+        pthread_join(limit->thread, NULL);
+        pthread_cond_destroy(&limit->wake);
+    }
+    berth_queue_close(&limit->sparse);
+}
+
+berth_status berth_pager_give_way(berth_pager *pager, uint64_t bytes)
+{
+    if (pager->backend != &berth_host_backend || !is_limited(pager)) {
+        return BERTH_OK;
+    }
+    berth_process_limit *limit = &pager->host->limit;
+    berth_pager_guard guard;
+    berth_pager_enter(pager, &guard);
+    int error = 0;
+    bytes = berth_min(bytes, BERTH_MAX_BYTES);
+    /* Far from the limit, the next look is soon enough. */
+    if (pager->resident + 2 * bytes / pager->page_bytes + USEFUL_FRAMES > pager->process_frames) {
+        frames_left(pager, true);
+        limit->expected_bytes = berth_max(limit->expected_bytes, limit->other_bytes + bytes);
+        limit->expected_until_ns = berth_now_ns() + EXPECTATION_NS;
+        error = adjust(pager);
+    }
+    return berth_pager_leave(pager, &guard,
+                             error == 0 ? BERTH_OK : berth_failure_of_store(pager, error));
+}

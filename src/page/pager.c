@@ -1,0 +1,379 @@
+/* The pager's start and end, its blocks, its capacity and its figures. */
+#include "base/thread.h"
+#include "device/host/faults.h"
+#include "page/state.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define ADDRESS_BYTES (UINT64_C(1) << 42)
+#define MOST_PAGES (UINT32_C(1) << 21)
+#define LEAST_GRAIN 64
+#define DEFAULT_PAGE_BYTES (2 * BERTH_MIB)
+#define LEAST_PAGE_BYTES (64 * BERTH_KIB)
+#define MOST_PAGE_BYTES BERTH_GIB
+/* Each resident page is a mapping, as may be the gap after it, and a process has 65,530. */
+#define MOST_DEFAULT_FRAMES 16384
+#define SMALL_BLOCK_SHARE 32 /* of a page */
+#define BRIEF_LIFETIME 96
+
+_Static_assert(sizeof(berth_segment) <= BERTH_PAGER_RECORD_BYTES, "a segment is a record");
+
+void berth_pager_enter(berth_pager *pager, berth_pager_guard *guard)
+{
+    if (pager->backend == &berth_host_backend) {
+        berth_faults_block_signals(&guard->signals);
+    }
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &guard->cancel_state);
+    pthread_mutex_lock(&pager->lock);
+}
+
+berth_status berth_pager_leave(berth_pager *pager, const berth_pager_guard *guard,
+                               berth_status status)
+{
+    pthread_mutex_unlock(&pager->lock);
+    pthread_setcancelstate(guard->cancel_state, NULL);
+    if (pager->backend == &berth_host_backend) {
+        pthread_sigmask(SIG_SETMASK, &guard->signals, NULL);
+    }
+    return status;
+}
+
+uint64_t berth_pager_frames(const berth_pager *pager, uint64_t capacity_bytes,
+                            uint64_t process_frames)
+{
+    uint64_t frames = capacity_bytes != 0
+                          ? berth_excess(capacity_bytes, pager->unpaged_bytes) / pager->page_bytes
+                          : BERTH_NO_FRAME_LIMIT;
+    return berth_max(berth_min(frames, process_frames), BERTH_PAGER_LEAST_FRAMES);
+}
+
+static void note_held(berth_pager *pager)
+{
+    uint64_t held = pager->resident * pager->page_bytes + pager->unpaged_bytes;
+    pager->peak_held_bytes = berth_max(pager->peak_held_bytes, held);
+}
+
+void berth_pager_add_frame(berth_pager *pager)
+{
+    pager->stats.peak_resident_bytes =
+        berth_max(pager->stats.peak_resident_bytes, ++pager->resident * pager->page_bytes);
+    note_held(pager);
+}
+
+uint64_t berth_pager_peak_held(berth_pager *pager)
+{
+    return pager->peak_held_bytes;
+}
+
+static berth_status choose_page_bytes(berth_pager *pager)
+{
+    uint64_t bytes = pager->options.page_bytes;
+    if (bytes == 0) {
+        uint64_t most = pager->capacity_bytes != 0 ? pager->capacity_bytes
+                        : pager->options.process_limit_bytes != 0
+                            ? pager->options.process_limit_bytes
+                            : pager->device->table.total_bytes;
+        bytes = DEFAULT_PAGE_BYTES;
+        while (pager->backend == &berth_host_backend && most / bytes > MOST_DEFAULT_FRAMES &&
+               bytes < MOST_PAGE_BYTES) {
+            bytes *= 2;
+        }
+    }
+    if (!berth_is_power_of_two(bytes) || bytes < berth_max(LEAST_PAGE_BYTES, pager->grain) ||
+        bytes > MOST_PAGE_BYTES) {
+        return BERTH_FAIL(BERTH_ERR_ARGUMENT,
+                          "`page_bytes` is %" PRIu64 ": it must be a power of two from %s to %s",
+                          bytes, BERTH_SIZE(berth_max(LEAST_PAGE_BYTES, pager->grain)),
+                          BERTH_SIZE(MOST_PAGE_BYTES));
+    }
+    pager->page_bytes = bytes;
+    pager->page_count = (uint32_t)berth_min(ADDRESS_BYTES / bytes, MOST_PAGES);
+    return BERTH_OK;
+}
+
+static berth_status start(berth_pager *pager)
+{
+    berth_paging_options *options = &pager->options;
+    options->swap_dir = strdup(options->swap_dir);
+    options->system_root = strdup(options->system_root != NULL ? options->system_root : "/");
+    if (options->swap_dir == NULL || options->system_root == NULL) {
+        return BERTH_OUT_OF_HOST_MEMORY();
+    }
+    BERTH_TRY(choose_page_bytes(pager));
+    pager->process_frames = BERTH_NO_FRAME_LIMIT;
+    pager->frames = berth_pager_frames(pager, pager->capacity_bytes, pager->process_frames);
+    BERTH_TRY(berth_predictor_open(&pager->predictor));
+    pager->pages = BERTH_LAZY_ARRAY(berth_page, MOST_PAGES);
+    if (pager->pages == NULL) {
+        return BERTH_OUT_OF_HOST_MEMORY();
+    }
+    for (int queue = 0; queue < BERTH_QUEUES; queue++) {
+        bool is_descending = queue == BERTH_QUEUE_CLEAN_LATEST ||
+                             queue == BERTH_QUEUE_DIRTY_LATEST || queue == BERTH_QUEUE_TO_SAVE;
+        BERTH_TRY(berth_queue_open(&pager->queues[queue], pager->page_count, is_descending));
+    }
+    BERTH_TRY(pager->backend->open(pager));
+    berth_pager_guard guard;
+    berth_pager_enter(pager, &guard);
+    return berth_pager_leave(pager, &guard, berth_space_open(pager));
+}
+
+berth_status berth_pager_open(berth_device *device, const berth_paging_options *options,
+                              uint64_t capacity_bytes, uint64_t disk_quota_bytes, berth_pager **out)
+{
+    bool is_host = berth_device_is_host(device);
+    if (!is_host && device->table.managed_alloc == NULL) {
+        return BERTH_FAIL(BERTH_ERR_UNSUPPORTED,
+                          "the device %s cannot page: it has no managed memory", device->name);
+    }
+    if (!is_host && (options->process_limit_bytes != 0 || options->flags != 0)) {
+        return BERTH_FAIL(BERTH_ERR_UNSUPPORTED,
+                          "only the host's pages give way to the process and the system");
+    }
+    berth_pager *pager = calloc(1, sizeof(*pager));
+    if (pager == NULL) {
+        return BERTH_OUT_OF_HOST_MEMORY();
+    }
+    pthread_mutex_init(&pager->lock, NULL);
+    pager->device = device;
+    pager->backend = is_host ? &berth_host_backend : &berth_managed_backend;
+    pager->options = *options;
+    pager->grain = berth_max(device->table.alignment, LEAST_GRAIN);
+    pager->capacity_bytes = capacity_bytes;
+    pager->disk_quota_bytes = disk_quota_bytes;
+    pager->records.record_bytes = BERTH_PAGER_RECORD_BYTES;
+    berth_failure failure;
+    berth_failure_keep(&failure, start(pager));
+    if (failure.status != BERTH_OK) {
+        berth_pager_close(pager);
+        return berth_failure_raise(&failure);
+    }
+    *out = pager;
+    return BERTH_OK;
+}
+
+void berth_pager_close(berth_pager *pager)
+{
+    if (pager == NULL) {
+        return;
+    }
+    pager->backend->close(pager);
+    for (int queue = 0; queue < BERTH_QUEUES; queue++) {
+        berth_queue_close(&pager->queues[queue]);
+    }
+    BERTH_LAZY_FREE(pager->pages, MOST_PAGES);
+    berth_predictor_close(&pager->predictor);
+    berth_lazy_close(&pager->records);
+    free(berth_pointer(berth_address(pager->options.swap_dir)));
+    free(berth_pointer(berth_address(pager->options.system_root)));
+    pthread_mutex_destroy(&pager->lock);
+    free(pager);
+}
+
+uint64_t berth_pager_capacity(const berth_pager *pager)
+{
+    return pager->frames * pager->page_bytes;
+}
+
+uint64_t berth_pager_grain(const berth_pager *pager)
+{
+    return pager->grain;
+}
+
+uint64_t berth_pager_page_bytes(const berth_pager *pager)
+{
+    return pager->page_bytes;
+}
+
+bool berth_pager_covers(const berth_pager *pager, uint64_t address)
+{
+    return address - pager->start < pager->page_count * pager->page_bytes;
+}
+
+/* Until pages leave, one zone packs best, and reuses frames where they are. */
+static berth_zone zone_for(const berth_pager *pager, uint64_t bytes, const berth_log_entry *twin)
+{
+    if (bytes < pager->page_bytes / SMALL_BLOCK_SHARE) {
+        return BERTH_ZONE_SMALL;
+    }
+    if (!berth_pager_swaps(pager) || twin == NULL || twin->lifetime == 0) {
+        return BERTH_ZONE_LASTING;
+    }
+    return twin->lifetime <= BRIEF_LIFETIME ? BERTH_ZONE_BRIEF : BERTH_ZONE_STEP;
+}
+
+static void add_block(berth_pager *pager, berth_segment *segment, const berth_log_entry *twin)
+{
+    uint64_t start = segment->range.start;
+    uint64_t end = segment->range.end;
+    segment->block = segment->used_at = pager->predictor.now;
+    segment->block_start = start;
+    segment->block_end = end;
+    berth_predictor_entry(&pager->predictor, segment->block)->use.address = start;
+    berth_segment_predict(pager, segment, twin);
+    berth_ranges_insert(&pager->segments, &segment->range);
+    pager->stats.live_bytes += end - start;
+    BERTH_EACH_PAGE(page, pager, start, end) {
+        pager->used_pages += page->live_bytes == 0;
+        page->live_bytes += berth_page_share(pager, page, start, end);
+        berth_page_become(pager, page,
+                          page->state == BERTH_PAGE_IDLE ? BERTH_PAGE_DIRTY : page->state);
+    }
+    pager->peak_used_pages = berth_max(pager->peak_used_pages, pager->used_pages);
+}
+
+static berth_status free_block(berth_pager *pager, uint64_t start, berth_pager_stream stream)
+{
+    berth_segment *first = berth_segment_in(pager, start, start + 1);
+    BERTH_ASSERT(first != NULL && first->block_start == start);
+    uint64_t end = first->block_end;
+    BERTH_TRY(pager->backend->retire != NULL ? pager->backend->retire(pager, start, end, stream)
+                                             : BERTH_OK);
+    berth_predictor_note_free(&pager->predictor, first->block);
+    for (berth_segment *segment = first; segment != NULL;
+         segment = berth_segment_in(pager, start, end)) {
+        berth_predictor_note_reuse(&pager->predictor, segment->used_at,
+                                   segment->range.end - segment->range.start, true);
+        berth_ranges_remove(&pager->segments, &segment->range);
+        if (segment != first) {
+            berth_lazy_give(&pager->records, segment);
+        }
+    }
+    pager->stats.live_bytes -= end - start;
+    BERTH_EACH_PAGE(page, pager, start, end) {
+        page->live_bytes -= berth_page_share(pager, page, start, end);
+        if (page->live_bytes == 0) {
+            pager->used_pages--;
+            page->is_zero = false;
+            pager->backend->vacate(pager, page);
+        }
+        berth_page_rank(pager, page);
+    }
+    berth_space_give(pager, start, end, first);
+    pager->backend->advance(pager);
+    return BERTH_OK;
+}
+
+static berth_status place(berth_pager *pager, const berth_pager_request *request,
+                          berth_segment *segment, uint64_t *address)
+{
+    berth_hold *hold = berth_hold_of_thread(pager);
+    const berth_log_entry *twin = berth_predictor_note(
+        &pager->predictor, berth_thread_id(), hold != NULL ? hold->name : 0,
+        (berth_use){.bytes = request->bytes}, pager->stats.live_bytes + request->bytes);
+    uint64_t start = 0;
+    berth_status status = berth_space_take(pager, zone_for(pager, request->bytes, twin),
+                                           request->bytes, request->alignment, &start);
+    if (status != BERTH_OK) {
+        berth_lazy_give(&pager->records, segment);
+        return status;
+    }
+    uint64_t end = start + request->bytes;
+    uint64_t new_pages = 0;
+    BERTH_EACH_PAGE(page, pager, start, end) {
+        new_pages += page->live_bytes == 0;
+    }
+    status = pager->backend->admit(pager, request, start, new_pages);
+    if (status != BERTH_OK) {
+        berth_space_give(pager, start, end, segment);
+        return status;
+    }
+    segment->range = (berth_range){start, end};
+    add_block(pager, segment, twin);
+    if (hold == NULL) {
+        segment->save_from = UINT64_MAX; /* nothing says when the program has filled it */
+        BERTH_EACH_PAGE(page, pager, start, end) {
+            berth_page_rank(pager, page);
+        }
+    }
+    *address = start;
+    status = pager->backend->furnish != NULL ? pager->backend->furnish(pager, request, start) : BERTH_OK;
+    if (status != BERTH_OK) {
+        free_block(pager, start, request->stream);
+    }
+    return status;
+}
+
+berth_status berth_pager_alloc(berth_pager *pager, const berth_pager_request *request,
+                               uint64_t *address)
+{
+    berth_pager_guard guard;
+    berth_pager_enter(pager, &guard);
+    berth_segment *segment = berth_lazy_take(&pager->records);
+    berth_status status =
+        segment != NULL ? place(pager, request, segment, address) : BERTH_OUT_OF_HOST_MEMORY();
+    if (status == BERTH_OK) {
+        berth_hold *hold = berth_hold_of_thread(pager);
+        if (hold != NULL && request->path == NULL) {
+            berth_hold_add_block(pager, hold, *address, *address + request->bytes);
+        }
+        berth_uses_look_ahead(pager);
+        pager->backend->advance(pager);
+    }
+    return berth_pager_leave(pager, &guard, status);
+}
+
+berth_status berth_pager_free(berth_pager *pager, uint64_t address, berth_pager_stream stream)
+{
+    berth_pager_guard guard;
+    berth_pager_enter(pager, &guard);
+    return berth_pager_leave(pager, &guard, free_block(pager, address, stream));
+}
+
+static berth_status resize(berth_pager *pager, uint64_t capacity_bytes)
+{
+    uint64_t frames = berth_pager_frames(pager, capacity_bytes, pager->process_frames);
+    BERTH_TRY(pager->backend->reserve != NULL ? pager->backend->reserve(pager, frames) : BERTH_OK);
+    pager->capacity_bytes = capacity_bytes;
+    pager->frames = frames;
+    return pager->backend->shrink(pager, frames);
+}
+
+berth_status berth_pager_set_capacity(berth_pager *pager, uint64_t capacity_bytes)
+{
+    berth_pager_guard guard;
+    berth_pager_enter(pager, &guard);
+    return berth_pager_leave(pager, &guard, resize(pager, capacity_bytes));
+}
+
+berth_status berth_pager_set_unpaged(berth_pager *pager, uint64_t bytes)
+{
+    berth_pager_guard guard;
+    berth_pager_enter(pager, &guard);
+    pager->unpaged_bytes = bytes;
+    berth_status status = resize(pager, pager->capacity_bytes);
+    note_held(pager);
+    return berth_pager_leave(pager, &guard, status);
+}
+
+berth_status berth_pager_evict(berth_pager *pager, uint64_t keep_bytes)
+{
+    berth_pager_guard guard;
+    berth_pager_enter(pager, &guard);
+    return berth_pager_leave(pager, &guard,
+                             pager->backend->shrink(pager, keep_bytes / pager->page_bytes));
+}
+
+berth_paging_stats berth_pager_stats(berth_pager *pager, bool resets_peak)
+{
+    if (pager == NULL) {
+        return (berth_paging_stats){0};
+    }
+    berth_pager_guard guard;
+    berth_pager_enter(pager, &guard);
+    if (resets_peak) {
+        pager->stats.peak_resident_bytes = pager->resident * pager->page_bytes;
+        pager->peak_held_bytes = 0;
+        note_held(pager);
+    }
+    berth_paging_stats now = pager->stats;
+    now.first_address = berth_pointer(pager->start);
+    now.address_bytes = pager->page_count * pager->page_bytes;
+    now.page_bytes = pager->page_bytes;
+    now.capacity_bytes = pager->frames < BERTH_NO_FRAME_LIMIT ? pager->frames * now.page_bytes : 0;
+    now.resident_bytes = pager->resident * pager->page_bytes;
+    now.away_bytes = pager->in_state[BERTH_PAGE_AWAY] * pager->page_bytes;
+    berth_pager_leave(pager, &guard, BERTH_OK);
+    return now;
+}

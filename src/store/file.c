@@ -1,0 +1,156 @@
+#include "store/file.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <linux/magic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <sys/vfs.h>
+#include <unistd.h>
+
+int berth_descriptor_raise(int descriptor)
+{
+    if (descriptor < 0 || descriptor > STDERR_FILENO) {
+        return descriptor;
+    }
+    int raised = fcntl(descriptor, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+    close(descriptor);
+    return raised;
+}
+
+/* The page cache counts against a container, so all files are direct where they can be. */
+static int adopt(berth_file *file, int descriptor)
+{
+    file->descriptor = berth_descriptor_raise(descriptor);
+    if (file->descriptor < 0) {
+        return errno;
+    }
+    struct statfs system;
+    file->is_ram = fstatfs(file->descriptor, &system) == 0 &&
+                   (system.f_type == TMPFS_MAGIC || system.f_type == RAMFS_MAGIC);
+    atomic_store(&file->is_direct, fcntl(file->descriptor, F_SETFL, O_DIRECT) == 0);
+    return 0;
+}
+
+static BERTH_NOINLINE int create_and_unlink(const char *folder)
+{
+    char path[PATH_MAX];
+    snprintf(path, sizeof(path), "%s/berth-swap-XXXXXX", folder);
+    int descriptor = mkostemp(path, O_CLOEXEC);
+    if (descriptor >= 0) {
+        unlink(path);
+    }
+    return descriptor;
+}
+
+int berth_file_create(berth_file *file, const char *folder)
+{
+    int descriptor = open(folder, O_TMPFILE | O_RDWR | O_EXCL | O_CLOEXEC, 0600);
+    if (descriptor < 0 && (errno == EOPNOTSUPP || errno == EISDIR)) {
+        descriptor = create_and_unlink(folder);
+    }
+    return adopt(file, descriptor);
+}
+
+int berth_file_open(berth_file *file, const char *path)
+{
+    int error = adopt(file, open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+    if (error != 0) {
+        return error;
+    }
+    struct stat found;
+    if (fstat(file->descriptor, &found) != 0 || !S_ISREG(found.st_mode)) {
+        close(file->descriptor);
+        return ENODEV; /* as mmap() has it */
+    }
+    file->bytes = (uint64_t)found.st_size;
+    file->modified = found.st_mtim;
+    return 0;
+}
+
+bool berth_file_has_changed(const berth_file *file)
+{
+    struct stat now;
+    return fstat(file->descriptor, &now) != 0 || (uint64_t)now.st_size != file->bytes ||
+           now.st_mtim.tv_sec != file->modified.tv_sec ||
+           now.st_mtim.tv_nsec != file->modified.tv_nsec;
+}
+
+int berth_file_reserve(int descriptor, uint64_t offset, uint64_t bytes)
+{
+    /* The kernel would also send SIGXFSZ. */
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && offset + bytes > limit.rlim_cur) {
+        return EFBIG;
+    }
+    /* A failed fallocate() keeps what it got, which would leave the disk full for everyone. */
+    struct statfs system;
+    struct stat file;
+    if (fstatfs(descriptor, &system) == 0 && fstat(descriptor, &file) == 0 &&
+        system.f_blocks != 0 &&
+        berth_excess(offset + bytes, berth_max(offset, (uint64_t)file.st_size)) >
+            system.f_bavail * (uint64_t)system.f_bsize) {
+        return ENOSPC;
+    }
+    bool is_full = fallocate(descriptor, 0, (off_t)offset, (off_t)bytes) != 0 &&
+                   (errno == ENOSPC || errno == EDQUOT || errno == EFBIG);
+    return is_full ? errno : 0;
+}
+
+static int64_t transfer_once(const berth_file *file, berth_io_request request, berth_tamper tamper)
+{
+    int error = tamper.function != NULL ? tamper.function(tamper.user, &request) : 0;
+    if (error != 0) {
+        return -error;
+    }
+    off_t offset = (off_t)request.offset;
+    ssize_t done = request.writes ? pwrite(file->descriptor, request.memory, request.bytes, offset)
+                                  : pread(file->descriptor, request.memory, request.bytes, offset);
+    return done >= 0 ? done : -errno;
+}
+
+/* Without direct I/O, the bytes must not stay in the page cache. */
+static int drop_from_cache(const berth_file *file, const berth_io_request *request)
+{
+    if (request->writes && fdatasync(file->descriptor) != 0) {
+        return errno;
+    }
+    posix_fadvise(file->descriptor, (off_t)request->offset, (off_t)request->bytes,
+                  POSIX_FADV_DONTNEED);
+    return 0;
+}
+
+int berth_file_transfer(berth_file *file, berth_io_request request, berth_tamper tamper)
+{
+    bool is_direct = atomic_load(&file->is_direct);
+    for (uint64_t done = 0; done < request.bytes;) {
+        berth_io_request rest = {request.writes, request.memory + done,
+                                 berth_round_up(request.bytes, BERTH_SECTOR) - done,
+                                 request.offset + done};
+        int64_t result = transfer_once(file, rest, tamper);
+        if (result == -EINVAL && is_direct) {
+            /* A file system may accept O_DIRECT, and then want a larger alignment. */
+            is_direct = false;
+            fcntl(file->descriptor, F_SETFL, 0);
+            atomic_store(&file->is_direct, false);
+        } else if (result > 0 && done + (uint64_t)result >= request.bytes) {
+            break;
+        } else if (result >= BERTH_SECTOR) {
+            done += berth_round_down((uint64_t)result, BERTH_SECTOR);
+        } else if (result != -EINTR && result != -EAGAIN) {
+            return result < 0 ? (int)-result : request.writes ? ENOSPC : ENODATA;
+        }
+    }
+    return is_direct ? 0 : drop_from_cache(file, &request);
+}
+
+const char *berth_file_cause(int error)
+{
+    return error == BERTH_FILE_CORRUPT   ? "its bytes are not those that were written"
+           : error == BERTH_FILE_CHANGED ? "the file was written to after it was mapped"
+                                         : strerror(error);
+}
