@@ -26,7 +26,7 @@ from ._native import format_size, parse_size
 from ._problems import Plan, Problem, Tensor, plan
 from ._process import record, report, shared_manager, sleep, stats, step, tag, wake
 from ._scopes import Scope
-from ._stats import Stats, SwapStats, TagStats
+from ._stats import PagingStats, Stats, SwapStats, TagStats
 from ._stored import Stored
 from ._streams import Stream
 
@@ -48,6 +48,7 @@ __all__ = [
     "Manager",
     "Memory",
     "OutOfMemoryError",
+    "PagingStats",
     "Plan",
     "Problem",
     "Recorder",

@@ -21,6 +21,7 @@ FilePath = str | os.PathLike[str]
 
 FOLDER = Path(__file__).parent / "_lib"
 LIBRARY = FOLDER / "libberth_python.so"
+PRELOAD = FOLDER / "libberth_preload.so"
 PROGRAM = FOLDER / "berth"
 
 # Each function's result and arguments. A test holds them to the headers.
@@ -120,6 +121,11 @@ status alloc_registered ptr u64 ptr
 status export ptr ptr ptr ptr
 status import ptr int u64 ptr
 status manager_allow_peer ptr u32
+status alloc_from_file ptr str u64 u64 ptr ptr
+status announce_end ptr u64
+status manager_get_paging_stats ptr ptr
+bool python_is_preloaded
+status python_page ptr ptr str
 status python_card u32 ptr
 ptr python_card_if_open u32
 status python_card_limit u32 u64

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import os
 import re
 import threading
 from collections.abc import Callable, Iterator
@@ -44,6 +45,15 @@ _tags = _Tags()
 _sleepers: set[str] = set()
 steps_are_explicit = False
 default_device: Callable[[], str] = host_device
+
+
+def rank() -> str | None:
+    return os.environ.get("RANK") if os.environ.get("WORLD_SIZE", "1") != "1" else None
+
+
+def speaker() -> str:
+    """What this process's messages start with."""
+    return "berth" if rank() is None else f"berth (rank {rank()})"
 
 
 def card_number(name: str) -> int | None:

@@ -14,12 +14,15 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from . import _process
+from . import _children, _paging, _process
 from ._commands import is_same_file
 from ._errors import Error
 from ._imports import after_import
 from ._manager import swap_folder
 from ._native import c, format_size, parse_size, path_text
+
+LEAST_REPORTED = 64 << 20  # so that a script's helpers and workers stay quiet
+ONLY_THE_HOST = "--swap and --memory page the CPU's tensors and arrays, and not a card's"
 
 
 def _size(word: str) -> int:
@@ -39,31 +42,34 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("--device", choices=["cpu", "cuda"], help="default: cuda where torch has a card")
-    add("--capacity", type=_size, metavar="SIZE", help="the hard limit on held memory")
+    add("--memory", type=_size, metavar="SIZE", help="keep the whole process within this; swaps")
+    add("--swap", action="store_true", help="page to disk what exceeds the capacity or the machine")
+    add("--capacity", type=_size, metavar="SIZE", help="the limit on held memory")
     add("--offload", type=_size, metavar="SIZE", help="the budget for tensors saved for backward")
-    add("--swap-dir", metavar="DIR", help="where --offload puts the rest; default /var/tmp")
+    add("--swap-dir", metavar="DIR", help="where the rest goes; default /var/tmp")
+    add("--children", action="store_true", help="serve the script's Python processes, as --swap does")
     add("--record", metavar="FILE", help="write a trace; of several ranks, t.rank0.csv and so on")
     add("-m", action="store_true", dest="is_module", help="run a module, as python -m does")
     add("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     return parser
 
 
-def _rank() -> str | None:
-    return os.environ.get("RANK") if os.environ.get("WORLD_SIZE", "1") != "1" else None
-
-
 class Run:
     """It starts on the host, and moves to the cards if torch turns out to have one."""
 
-    def __init__(self, options: argparse.Namespace) -> None:
-        self.options, self.pid = options, os.getpid()
+    latest: Run | None = None
+
+    def __init__(self, options: argparse.Namespace, *, is_child: bool = False) -> None:
+        self.options, self.pid, self.is_child = options, os.getpid(), is_child
         self.swap_dir = swap_folder(options.swap_dir)
         self.offload: Any = None
         self.trace = None if options.record is None else Path(options.record)
-        if self.trace is not None and _rank() is not None:
-            self.trace = self.trace.with_suffix(f".rank{_rank()}{self.trace.suffix}")
+        if self.trace is not None and _process.rank() is not None:
+            self.trace = self.trace.with_suffix(f".rank{_process.rank()}{self.trace.suffix}")
         self.trace_path = self.trace and os.path.abspath(self.trace)
         _process.shared_manager("host").capacity = options.capacity
+        if options.swap:
+            _paging.enable(capacity=options.capacity, memory=options.memory, folder=self.swap_dir)
         self.recorder = None if self.trace is None else _process.record(self.trace)
         self.is_on_cards = False
         after_import("numpy", lambda: importlib.import_module("berth.numpy").install())
@@ -71,9 +77,10 @@ class Run:
         if options.device != "cpu":
             after_import("cupy", self.serve_cupy)
         atexit.register(self.sum_up)
+        Run.latest = self
 
     def move_to_cards(self) -> None:
-        if not self.is_on_cards:
+        if not self.is_on_cards and not self.options.swap:
             self.is_on_cards = True
             _process.shared_manager("host").capacity = None
             _process.limit("cuda", self.options.capacity)
@@ -95,6 +102,9 @@ class Run:
         has_card = torch.version.cuda is not None and torch.cuda.device_count() != 0
         device = self.options.device or ("cuda" if has_card else "cpu")
         install(device)
+        if device == "cuda" and self.options.swap:
+            install("cpu")
+            print(f"{_process.speaker()}: {ONLY_THE_HOST}", file=sys.stderr)
         if device == "cuda":
             self.move_to_cards()
         if self.options.offload is not None:
@@ -102,9 +112,11 @@ class Run:
             self.offload = offload(self.options.offload, swap_dir=folder).__enter__()
 
     def sum_up(self) -> None:
-        if os.getpid() != self.pid:
+        if os.getpid() != self.pid or Run.latest is not self:
             return
         figures = {each.device: each.stats() for each in _process.in_use()}
+        if self.is_child and all(each.peak_live_bytes < LEAST_REPORTED for each in figures.values()):
+            return
         lines = [
             f"{device}: {stats}"
             for device, stats in figures.items()
@@ -112,9 +124,8 @@ class Run:
         ]
         if (self.is_on_cards or self.options.device == "cuda") and list(figures) == ["host"]:
             lines.append("this process used no card: give --device cpu for PyTorch on the CPU")
-        lines = lines or [
-            "this process made no tensor and no array; those of spawned processes are not seen"
-        ]
+        unseen = "" if self.options.children else "; those of spawned processes are not seen"
+        lines = lines or [f"this process made no tensor and no array{unseen}"]
         if self.offload is not None:
             done = self.offload.stats()
             lines.append(
@@ -129,7 +140,9 @@ class Run:
                 lines.append(f"wrote {self.trace}")
             except Error as error:
                 lines.append(str(error))
-        name = "berth" if _rank() is None else f"berth (rank {_rank()})"
+        name = _process.speaker()
+        if self.is_child and _process.rank() is None:
+            name += f" (process {self.pid})"
         sys.stderr.write("".join(f"{name}: {line}\n" for line in lines))
 
 
@@ -149,13 +162,30 @@ def _execute(target: str, source: bytes | None) -> None:
     exec(compile(source, path, "exec", dont_inherit=True), vars(main))
 
 
+def serve_child() -> None:
+    """What a Python that the script starts does first."""
+    inherited = _children.inherited_options()
+    if inherited is not None:
+        try:
+            Run(argparse.Namespace(**inherited, record=None), is_child=True)
+        except (OSError, Error) as error:
+            print(f"berth: {error}", file=sys.stderr, flush=True)
+            os._exit(2)
+
+
 def main(words: list[str]) -> None:
     parser = _parser()
     options = parser.parse_args(words)
     command = options.words[options.words[:1] == ["--"] :]
     if not command:
         parser.error("which script?")
+    options.swap |= options.memory is not None
+    options.children |= options.swap
+    if options.swap and options.device == "cuda":
+        parser.error(ONLY_THE_HOST)
     try:
+        if options.swap:
+            _children.start_anew_preloaded()
         source = None if options.is_module else Path(command[0]).read_bytes()
         if (
             source is not None
@@ -163,7 +193,9 @@ def main(words: list[str]) -> None:
             and is_same_file(command[0], options.record)
         ):
             parser.error(f"--record {options.record} would overwrite the script")
-        Run(options)
+        run = Run(options)
+        if options.children:
+            _children.pass_on(vars(options) | {"swap_dir": run.swap_dir and os.fsdecode(run.swap_dir)})
     except (OSError, Error) as error:
         parser.exit(2, f"berth run: {error}\n")
     sys.argv = command

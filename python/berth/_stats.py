@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from . import _structs
 from ._native import c, filled, format_size
 
-T = TypeVar("T", "TagStats", "SwapStats", "Stats")
+T = TypeVar("T", "TagStats", "SwapStats", "PagingStats", "Stats")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -42,6 +42,34 @@ class SwapStats:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class PagingStats:
+    """The pages of tensors and arrays. The fields from `read_bytes` on are totals."""
+
+    capacity_bytes: int | None
+    """What the limits leave the pages now."""
+    resident_bytes: int
+    peak_resident_bytes: int
+    away_bytes: int
+    disk_bytes: int
+    disk_is_ram: bool
+    read_bytes: int
+    written_bytes: int
+    evicted_bytes: int
+    prefetched_bytes: int
+    faults: int
+    waited_seconds: float
+    """In which some thread of the program waited for a page."""
+
+    def __str__(self) -> str:
+        return (
+            f"peak resident {format_size(self.peak_resident_bytes)}; "
+            f"now resident {format_size(self.resident_bytes)}, "
+            f"away {format_size(self.away_bytes)}; read {format_size(self.read_bytes)}, "
+            f"written {format_size(self.written_bytes)}, waited {self.waited_seconds:.1f} s"
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Stats:
     """Live bytes are the program's, and held bytes are those taken from the device."""
 
@@ -67,24 +95,35 @@ class Stats:
     """Why the last try gave no plan, in words for people."""
     tags: dict[str, TagStats]
     swap: SwapStats
+    paging: PagingStats | None = None
+    """None unless the manager pages."""
 
     def __str__(self) -> str:
         limit = f" of {format_size(self.capacity_bytes)}" if self.capacity_bytes else ""
-        why = f" ({self.unplanned_because})" if self.unplanned_because else ""
-        return (
+        sizes = (
             f"peak live {format_size(self.peak_live_bytes)}, "
             f"peak held {format_size(self.peak_held_bytes)}{limit}; "
-            f"now live {format_size(self.live_bytes)}, held {format_size(self.held_bytes)}; "
-            f"{self.steps:,} steps, {self.allocs:,} allocations, "
-            f"{self.planned_allocs / max(self.allocs, 1):.0%} from a plan"
-            f"{'' if self.planned_allocs else why}"
-            f"{f'; {self.shortages:,} did not fit' if self.shortages else ''}"
+            f"now live {format_size(self.live_bytes)}, held {format_size(self.held_bytes)}"
         )
+        refused = f"; {self.shortages:,} did not fit" if self.shortages else ""
+        why = f" ({self.unplanned_because})" if self.unplanned_because else ""
+        planned = f", {self.planned_allocs / max(self.allocs, 1):.0%} from a plan"
+        planned += "" if self.planned_allocs else why
+        rest = f"{planned}{refused}" if self.paging is None else f"{refused}; pages: {self.paging}"
+        return f"{sizes}; {self.steps:,} steps, {self.allocs:,} allocations{rest}"
 
 
 def _copy(kind: type[T], struct: Any, **others: Any) -> T:
     names = (field.name for field in dataclasses.fields(kind) if field.name not in others)
     return kind(**{name: getattr(struct, name) for name in names}, **others)
+
+
+def _paging(manager: int) -> PagingStats | None:
+    found = filled(_structs.PagingStats, c.manager_get_paging_stats, manager)
+    if found.first_address is None:
+        return None
+    capacity, waited = found.capacity_bytes or None, found.waited_ns / 1e9
+    return _copy(PagingStats, found, capacity_bytes=capacity, waited_seconds=waited)
 
 
 def gather(manager: int) -> Stats:
@@ -101,4 +140,5 @@ def gather(manager: int) -> Stats:
         unplanned_because=c.learning_reason_name(reason).decode() if reason else None,
         tags={tag.name.decode(errors="surrogateescape"): _copy(TagStats, tag) for tag in tags},
         swap=_copy(SwapStats, filled(_structs.SwapStats, c.manager_get_swap_stats, manager)),
+        paging=_paging(manager),
     )

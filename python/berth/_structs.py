@@ -62,6 +62,18 @@ SwapStats = struct(
     from_host_bytes to_disk_bytes from_disk_bytes schedules_made;
     bool disk_is_ram disk_is_direct disk_uses_io_uring is_on_schedule""",
 )
+PagingOptions = struct(
+    "paging_options",
+    """u64 flags process_limit_bytes page_bytes least_block_bytes; str swap_dir system_root;
+    ptr notify user""",
+)
+PagingStats = struct(
+    "paging_stats",
+    """ptr first_address; u64 address_bytes page_bytes live_bytes capacity_bytes resident_bytes
+    peak_resident_bytes away_bytes disk_bytes process_bytes read_bytes written_bytes evicted_bytes
+    prefetched_bytes faults waited_ns; bool disk_is_ram""",
+)
+TorchLayout = struct("torch_layout", "u64 storage dimensions offset elements type data", sized=False)
 Access = struct("access", "u64 buffer; bool writes; ptr address", sized=False)
 BufferInfo = struct(
     "buffer_info",
@@ -104,6 +116,7 @@ MANAGER_NO_VIRTUAL_MEMORY = 1 << 0
 MANAGER_CHECK_GUARDS = 1 << 3
 MANAGER_NO_LEARNING = 1 << 4
 MANAGER_SWAP = 1 << 6
+PAGING_FOLLOW_SYSTEM = 1 << 0
 STREAM_MAY_VANISH = 1 << 0
 ALLOC_LONG_LIVED = 1 << 0
 COPY_TO_DEVICE = 1

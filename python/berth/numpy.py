@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from . import _process
+from . import _paging, _process
 from ._errors import UnsupportedError
 from ._native import Size, c, needed
 
@@ -58,13 +58,16 @@ class _ThreadStart:
             self.profile(frame, event, argument)
 
 
-def install(*, capacity: Size | None = None) -> None:
+def install(*, capacity: Size | None = None, swap: bool = False) -> None:
     """Serve the later arrays of this thread, and of threads that start later, from Berth.
 
     They share the host's manager, and its `capacity`, with PyTorch's CPU tensors. Beyond the
-    capacity NumPy raises `MemoryError`.
+    capacity NumPy raises `MemoryError`; with `swap`, pages go to disk instead. That needs a Python
+    that `berth run --swap` has started.
     """
     set_handler = _setter()
+    if swap:
+        _paging.enable(capacity=capacity)
     _process.limit("host", capacity)
     set_handler()
     if not isinstance(threading.getprofile(), _ThreadStart):

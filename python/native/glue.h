@@ -30,6 +30,14 @@ BERTH_API berth_status berth_python_stream(uint32_t number, void *native, bool m
                                            berth_stream **out);
 BERTH_API berth_stream *berth_python_stream_if_known(uint32_t number, const void *native);
 
+/* paging.c */
+
+BERTH_API bool berth_python_is_preloaded(void);
+/* Enables paging on the host's manager, which must last for ever. Notices go to standard error
+ * after `name`, and an access that cannot be served ends the process. */
+BERTH_API berth_status berth_python_page(berth_manager *manager,
+                                         const berth_paging_options *options, const char *name);
+
 /* numpy.c */
 
 /* A PyDataMem_Handler that lasts for ever, as must the manager, which is on the host. */

@@ -22,6 +22,14 @@ static void *numpy_calloc(void *manager, size_t count, size_t size)
     if (memory == NULL) {
         return NULL;
     }
+    berth_status status = bytes >= HUGE_PAGE ? berth_paging_zero(manager, memory, bytes) : BERTH_ERR_ADDRESS;
+    if (status == BERTH_OK) {
+        return memory;
+    }
+    if (status != BERTH_ERR_ADDRESS && status != BERTH_ERR_ARGUMENT) { /* it is paged, then */
+        berth_free(manager, memory);
+        return NULL;
+    }
     size_t head = -(uintptr_t)memory % HUGE_PAGE;
     size_t lazy = bytes >= LEAST_LAZY_BYTES ? (bytes - head) / HUGE_PAGE * HUGE_PAGE : 0;
     if (lazy == 0 || madvise(memory + head, lazy, MADV_DONTNEED) != 0) {

@@ -54,6 +54,26 @@ struct pool_change {
     std::vector<data_ptr> allocated;
 };
 
+// A tensor's payload is its TensorImpl, and a list's its ListImpl.
+struct ivalue {
+    const void *payload;
+    uint32_t tag;
+};
+
+constexpr size_t list_elements_offset = 16; // of a std::vector<IValue>
+
+struct observer_context {
+    virtual ~observer_context() = default;
+};
+
+struct record_function_callback {
+    std::unique_ptr<observer_context> (*start)(const void *record);
+    void (*end)(const void *record, observer_context *context) = nullptr;
+    double sampling_probability = 1;
+    bool scopes[10] = {true}; // the first is that of operators
+    bool needs_inputs = true, needs_outputs = false, needs_ids = false;
+};
+
 // The plug-in's callbacks.
 using alloc_fn = void *(size_t, int, native_stream);
 using free_fn = void(void *, size_t, int, native_stream);

@@ -54,16 +54,34 @@ static void give_back(void *memory)
     }
 }
 
+static _Thread_local struct {
+    void *memory;
+    uint64_t bytes;
+} offer;
+
+void berth_torch_offer_block(void *memory, uint64_t bytes)
+{
+    offer.memory = memory;
+    offer.bytes = bytes;
+}
+
 static data_ptr allocate(void *self, size_t bytes)
 {
     (void)self;
     void *memory = NULL;
-    berth_status status = bytes != 0 ? berth_python_alloc(host, bytes, NULL, &memory) : BERTH_OK;
+    berth_status status = BERTH_OK;
+    if (bytes == offer.bytes) {
+        memory = offer.memory;
+        berth_torch_offer_block(NULL, 0);
+    } else if (bytes != 0) {
+        status = berth_python_alloc(host, bytes, NULL, &memory);
+    }
     if (status != BERTH_OK) {
         c10.report_failure(reporter, bytes);
         berth_torch_throw(status);
     }
     c10.report_new(reporter, memory, bytes);
+    berth_torch_note_alloc(bytes);
     return (data_ptr){memory, give_back, memory, 0, -1};
 }
 
@@ -75,10 +93,7 @@ static void (*raw_deleter(const void *self))(void *context)
 
 static berth_status find_symbols(void)
 {
-    const struct {
-        const char *name;
-        void *field;
-    } wanted[] = {
+    const berth_torch_symbol wanted[] = {
         {"_ZN3c1022GetDefaultCPUAllocatorEv", &c10.get_default},
         {"_ZN3c1015GetCPUAllocatorEv", &c10.get},
 
@@ -89,11 +104,7 @@ static berth_status find_symbols(void)
         {"_ZTVN3c109AllocatorE", &c10.base_table},
         {"_ZNK3c109Allocator18is_simple_data_ptrERKNS_7DataPtrE", &c10.is_simple_data_ptr},
     };
-    berth_status status = BERTH_OK;
-    for (size_t i = 0; i < sizeof(wanted) / sizeof(*wanted) && status == BERTH_OK; i++) {
-        status = berth_torch_find(wanted[i].name, wanted[i].field);
-    }
-    return status;
+    return berth_torch_find_all(wanted, sizeof(wanted) / sizeof(*wanted));
 }
 
 /* The size of the base class's table, or 0 if its entries are not where they are expected. */

@@ -29,31 +29,29 @@ void destroy_error(void *error)
 
 } // namespace
 
-berth_status berth_torch_find(const char *symbol, void *field)
+berth_status berth_torch_find_all(const berth_torch_symbol *symbols, size_t count)
 {
-    void *found = dlsym(RTLD_DEFAULT, symbol); // which torch's own calls go to first
-    found = found != nullptr ? found : dlsym(torch_library, symbol);
-    if (found == nullptr) {
-        return berth_fail(BERTH_ERR_UNSUPPORTED, "it lacks the symbol %s", symbol);
+    for (const berth_torch_symbol *symbol = symbols; symbol < symbols + count; symbol++) {
+        void *found = dlsym(RTLD_DEFAULT, symbol->name); // which torch's own calls go to first
+        found = found != nullptr ? found : dlsym(torch_library, symbol->name);
+        if (found == nullptr) {
+            return berth_fail(BERTH_ERR_UNSUPPORTED, "it lacks the symbol %s", symbol->name);
+        }
+        std::memcpy(symbol->field, &found, sizeof(found));
     }
-    std::memcpy(field, &found, sizeof(found));
     return BERTH_OK;
 }
 
 berth_status berth_torch_open(void *library)
 {
     torch_library = library;
-    const std::pair<const char *, void *> wanted[] = {
+    const berth_torch_symbol wanted[] = {
         {"_ZN3c105ErrorC1ENS_14SourceLocationENSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE",
          &construct_error},
         {"_ZTIN3c105ErrorE", &error_type},
         {"_ZTIN3c1016OutOfMemoryErrorE", &out_of_memory_type},
     };
-    berth_status status = BERTH_OK;
-    for (const auto &each : wanted) {
-        status = status == BERTH_OK ? berth_torch_find(each.first, each.second) : status;
-    }
-    return status;
+    return berth_torch_find_all(wanted, std::size(wanted));
 }
 
 void berth_torch_throw(berth_status status)

@@ -113,7 +113,7 @@ const struct {
 
 berth_status find_imports()
 {
-    const std::pair<const char *, void *> wanted[] = {
+    const berth_torch_symbol wanted[] = {
         {"_ZN3c104cuda20getCurrentCUDAStreamEa", &torch.current_stream},
         {"_ZNK3c104cuda10CUDAStream6streamEv", &torch.handle_of},
         {"_ZN3c1022memoryProfilingEnabledEv", &torch.is_profiling},
@@ -129,11 +129,7 @@ berth_status find_imports()
         {"cudaMemGetInfo", &torch.get_memory},
         {"cudaMemcpyPeerAsync", &torch.copy_to_peer},
     };
-    berth_status status = BERTH_OK;
-    for (const auto &each : wanted) {
-        status = status == BERTH_OK ? berth_torch_find(each.first, each.second) : status;
-    }
-    return status;
+    return berth_torch_find_all(wanted, std::size(wanted));
 }
 
 berth_status make_table()

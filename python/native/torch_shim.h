@@ -9,8 +9,13 @@ BERTH_BEGIN_DECLS
 
 /* `library` is the handle of libtorch_python.so, through which all symbols are found. */
 BERTH_API berth_status berth_torch_open(void *library);
-/* Sets the pointer at `field`, to an object or a function. */
-berth_status berth_torch_find(const char *symbol, void *field);
+typedef struct berth_torch_symbol {
+    const char *name;
+    void *field; /* a pointer to an object or a function */
+} berth_torch_symbol;
+
+/* Sets each field. */
+berth_status berth_torch_find_all(const berth_torch_symbol *symbols, size_t count);
 /* Throws the thread's latest failure as torch's own error, or its error for a lack of memory. */
 BERTH_API __attribute__((noreturn)) void berth_torch_throw(berth_status status);
 
@@ -18,6 +23,33 @@ BERTH_API __attribute__((noreturn)) void berth_torch_throw(berth_status status);
 
 /* The manager is on the host, and must last for ever. */
 BERTH_API berth_status berth_torch_install_cpu(berth_manager *manager);
+
+/* Has this thread's next request for just so many bytes served with this block. */
+BERTH_API void berth_torch_offer_block(void *memory, uint64_t bytes);
+
+/* torch_hints.cpp. A tensor is the address of a TensorImpl. */
+
+/* Offsets in a TensorImpl, and for `data` in a StorageImpl. Sizes and strides follow `dimensions`.
+ */
+typedef struct berth_torch_layout {
+    uint64_t storage, dimensions, offset, elements, type, data;
+} berth_torch_layout;
+
+/* Between these two, the caller multiplies the two tensors, and then concatenates them. */
+BERTH_API berth_status berth_torch_probe_begin(const void *first, const void *second);
+BERTH_API berth_status berth_torch_probe_end(void);
+/* Only operators that are named here announce. One that `gathers` indexes its first operand. */
+BERTH_API void berth_torch_hint_operator(const char *name, bool gathers);
+/* After those. Hints start once memory is short. In a test they start at once, and all pages are
+ * evicted after each operator. */
+BERTH_API berth_status berth_torch_allow_hints(berth_manager *manager,
+                                               const berth_torch_layout *found, bool is_test);
+void berth_torch_note_alloc(uint64_t bytes);
+/* The address of a bool that is true once hints have started. */
+BERTH_API const void *berth_torch_hints_switch(void);
+/* For a kernel that the dispatcher does not see. */
+BERTH_API berth_announcement berth_torch_announce(const void *const *tensors, size_t count,
+                                                  uint64_t name);
 
 /* torch_plugin.cpp. The first checks torch and changes nothing; the second follows the plug-in's
  * installation. */

@@ -124,7 +124,7 @@ static uint64_t find_twin(const berth_predictor *predictor, const berth_cursor *
     uint64_t next = after(predictor, cursor->twin);
     likeness of_next = compare(predictor, next, new);
     bool knows_range = compare(predictor, by_range, new) == SAME_RANGE;
-    if (of_next == SAME_RANGE || (of_next == SAME_ROLE && !knows_range)) {
+    if (of_next == SAME_RANGE || (of_next == SAME_ROLE && (!knows_range || new->use.block > next))) {
         return next;
     }
     uint64_t found = search_onward(predictor, next, new, SAME_RANGE);
@@ -227,7 +227,7 @@ bool berth_predictor_look_ahead(berth_predictor *predictor, berth_use *use, uint
     return true;
 }
 
-uint64_t berth_predictor_growth(const berth_predictor *predictor, uint64_t time)
+uint64_t berth_predictor_growth(const berth_predictor *predictor, uint64_t time, uint64_t live_bytes)
 {
     const berth_cursor *cursor = predictor->current;
     const berth_log_entry *twin = berth_predictor_entry(predictor, cursor->twin);
@@ -244,6 +244,6 @@ uint64_t berth_predictor_growth(const berth_predictor *predictor, uint64_t time)
                                    : predictor->log[at % LOG_ENTRIES].live_mib);
         at += is_whole_run ? RUN_ENTRIES : 1;
     }
-    /* The frees since the latest entry have made room that the twin's frees made too. */
-    return (peak - twin->live_mib) * BERTH_MIB;
+    uint64_t expected = peak - twin->live_mib + predictor->log[cursor->latest % LOG_ENTRIES].live_mib;
+    return berth_excess(expected * BERTH_MIB, live_bytes);
 }

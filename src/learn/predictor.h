@@ -76,6 +76,6 @@ void berth_predictor_note_free(berth_predictor *predictor, uint64_t block);
 bool berth_predictor_look_ahead(berth_predictor *predictor, berth_use *use, uint64_t *time);
 /* The most that live bytes are expected to rise by until `time`, or UINT64_MAX if that is unknown.
  */
-uint64_t berth_predictor_growth(const berth_predictor *predictor, uint64_t time);
+uint64_t berth_predictor_growth(const berth_predictor *predictor, uint64_t time, uint64_t live_bytes);
 
 #endif

@@ -211,9 +211,9 @@ static void add_block(berth_pager *pager, berth_segment *segment, const berth_lo
     segment->block_start = start;
     segment->block_end = end;
     berth_predictor_entry(&pager->predictor, segment->block)->use.address = start;
+    pager->stats.live_bytes += end - start;
     berth_segment_predict(pager, segment, twin);
     berth_ranges_insert(&pager->segments, &segment->range);
-    pager->stats.live_bytes += end - start;
     BERTH_EACH_PAGE(page, pager, start, end) {
         pager->used_pages += page->live_bytes == 0;
         page->live_bytes += berth_page_share(pager, page, start, end);

@@ -137,6 +137,12 @@ uint64_t berth_policy_window(const berth_pager *pager)
     return berth_max(pages, LEAST_WINDOW);
 }
 
+/* Blocks that have yet to be touched will want their frames too. */
+static uint64_t spare_bytes(const berth_pager *pager)
+{
+    return berth_excess(pager->frames + pager->in_state[BERTH_PAGE_AWAY], pager->used_pages) * pager->page_bytes;
+}
+
 /* The first page of the queue that is not late. Ranking takes a late one out. */
 static berth_page *first_in_time(berth_pager *pager, berth_page_queue queue)
 {
@@ -162,9 +168,11 @@ berth_page *berth_policy_next_load(berth_pager *pager)
         return room != 0 || victim != NULL ? page : NULL;
     }
     uint64_t until = berth_excess(page->time, pager->predictor.now);
-    if (room != 0 && ((room > pager->frames / 2 && until <= BERTH_PREDICTOR_HORIZON) ||
-                      (room - 1) * pager->page_bytes >=
-                          berth_predictor_growth(&pager->predictor, page->time))) {
+    /* The forecast is of live bytes, and partly used pages add a little to it. */
+    uint64_t margin = (berth_policy_window(pager) / 2 + 1) * pager->page_bytes;
+    uint64_t growth = room != 0 ? berth_predictor_growth(&pager->predictor, page->time, pager->stats.live_bytes) : 0;
+    if (room != 0 && (spare_bytes(pager) >= berth_add_saturating(growth, margin) ||
+                      (room > pager->frames / 2 && until <= BERTH_PAGER_LATE))) {
         return page;
     }
     first_in_time(pager, BERTH_QUEUE_PREFETCHED);

@@ -13,13 +13,20 @@ from typing import Any
 
 import torch
 
-from .. import _errors
+from .. import _children, _errors
 from .._native import FOLDER, Library
 
 OLDEST, NEWEST_TRIED = (2, 10), (2, 16)
 SIGNATURES = """
 status torch_open ptr
 status torch_install_cpu ptr
+void torch_offer_block ptr u64
+status torch_probe_begin ptr ptr
+status torch_probe_end
+void torch_hint_operator str bool
+status torch_allow_hints ptr ptr bool
+ptr torch_hints_switch
+u64 torch_announce ptr u64 u64
 status torch_cuda_prepare
 status torch_cuda_adopt
 void torch_cuda_figures u32 bool bool ptr
@@ -67,13 +74,21 @@ def load() -> Any:
     return shim
 
 
+def failure_in_trial(code: str) -> str | None:
+    """Try `code`, which prints "Berth" last, in a process that may crash, if torch is too new."""
+    if version() <= NEWEST_TRIED:
+        return None
+    code = f"import sys; sys.path[:] = {[str(each) for each in sys.path]!r}\n{code}"
+    alone = {name: value for name, value in os.environ.items() if name != _children.VARIABLE}
+    trial = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=alone)
+    if trial.returncode == 0 and trial.stdout.split()[-1:] == ["Berth"]:
+        return None
+    return (trial.stderr.strip().splitlines() or [f"status {trial.returncode}"])[-1]
+
+
 @functools.cache
 def checked() -> Any:
-    """The shim. A torch that is newer than any known is tried in a process that may crash."""
-    if version() > NEWEST_TRIED:
-        code = f"import sys; sys.path[:] = {[str(each) for each in sys.path]!r}\n{TRIAL}"
-        trial = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-        if trial.returncode != 0 or trial.stdout.split()[-1:] != ["Berth"]:
-            last = trial.stderr.strip().splitlines()[-1:] or [f"status {trial.returncode}"]
-            raise unsupported(f"a trial of the allocator failed ({last[0]})")
+    """The shim, once its allocator is known to work."""
+    if failure := failure_in_trial(TRIAL):
+        raise unsupported(f"a trial of the allocator failed ({failure})")
     return load()

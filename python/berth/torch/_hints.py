@@ -1,0 +1,160 @@
+"""Operators as hints to the pager: which of them announce, and where a tensor keeps its sizes."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import re
+import struct
+import sys
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .. import _paging, _process, _structs
+from .._errors import UnsupportedError
+from .._imports import after_import
+from .._native import c, text
+from . import _shim
+
+# These read no element, or call an operator for each tensor of their lists, or only queue work.
+SILENT = re.compile(
+    r"aten::(_foreach_.*|.*_like|new_.*|_new_zeros.*|resize_.*|set_|_unsafe_view|unsafe_.*"
+    r"|_shape_as_tensor|_amp_foreach.*)|(_?c10d.*|profiler|prims?|inductor|fsdp)::.*"
+)
+GATHERS = re.compile(
+    r"aten::(embedding|embedding_renorm_|_embedding_bag.*|index|_unsafe_index|index_select|gather"
+    r"|take|put_|index_put_|_index_put_impl_|index_(add|copy|fill|reduce)_|scatter_|scatter_add_)"
+)
+OBJECT_BYTES = 176  # that a TensorImpl has at least
+TRIAL = """
+import berth.torch._hints as hints, berth.torch._shim as shim
+hints.probe(shim.load())
+print("Berth")
+"""
+
+
+def _announces(schema: Any) -> bool:
+    """A composite operator leaves it to those that it calls, and a view reads nothing."""
+    results = schema.returns
+    writes = schema.is_mutable
+    return (
+        (writes or any("Tensor" in str(each.type) for each in results))
+        and not any(each.alias_info and not each.alias_info.is_write for each in results)
+        and not SILENT.fullmatch(schema.name)
+    )
+
+
+def _operators() -> set[str]:
+    dispatched = set(torch._C._dispatch_get_all_op_names())
+    dispatched -= set(
+        torch._C._dispatch_get_registrations_for_dispatch_key("CompositeImplicitAutograd")
+    )
+    found = {"aten::equal"}
+    for schema in torch._C._jit_get_all_schemas():
+        name = f"{schema.name}.{schema.overload_name}".rstrip(".")
+        if schema.name not in found and name in dispatched and _announces(schema):
+            found.add(schema.name)
+    views = "as_strided_ detach_ squeeze_ unsqueeze_ t_ transpose_"
+    return found - {f"aten::{name}" for name in views.split()}
+
+
+def _offset(address: int, size: int, *words: int) -> int:
+    offset = ctypes.string_at(address, size).find(struct.pack(f"{len(words)}q", *words))
+    if offset < 0:
+        raise UnsupportedError("its tensors have another layout")
+    return offset
+
+
+def _layout() -> Any:
+    """Finds each field by a value that no other field of this tensor has."""
+    whole = torch.empty(4000, dtype=torch.float64, device="cpu")
+    known = whole.as_strided((2, 3, 5, 1, 7), (901, 211, 31, 13, 2), 77)
+    storage = known.untyped_storage()._cdata
+    in_tensor = functools.partial(_offset, known._cdata, OBJECT_BYTES)
+    found = _structs.TorchLayout(
+        storage=in_tensor(storage),
+        dimensions=in_tensor(known.dim(), *known.shape, *known.stride()),
+        offset=in_tensor(77, known.numel()),
+        data=_offset(storage, 48, whole.data_ptr()),
+    )
+    found.elements, found.type = found.offset + 8, found.offset + 16
+    double = 7  # as c10::ScalarType has it
+    if ctypes.c_uint16.from_address(known._cdata + found.type).value != double:
+        raise UnsupportedError("its tensors keep their type elsewhere")
+    wide = whole.as_strided((2,) * 6, (32, 16, 8, 4, 2, 1))
+    sizes = ctypes.c_void_p.from_address(wide._cdata + found.dimensions + 8).value
+    _offset(sizes or 0, 12 * 8, *wide.shape, *wide.stride())
+    return found
+
+
+def probe(shim: Any) -> Any:
+    first, second = torch.ones(1, device="cpu"), torch.ones(1, device="cpu")
+    shim.torch_probe_begin(first._cdata, second._cdata)
+    try:
+        torch.mul(first, second)
+        torch.cat([first, second])
+    finally:
+        shim.torch_probe_end()
+    return _layout()
+
+
+@functools.cache
+def switch() -> ctypes.c_bool:
+    """Its value is true once memory has been short."""
+    return ctypes.c_bool.from_address(_shim.checked().torch_hints_switch())
+
+
+def _announcing(kernel: Callable[..., object], name: int) -> Callable[..., object]:
+    shim, are_on, host = _shim.checked(), switch(), _process.shared_manager("host")._hold().value
+
+    def call(*arguments: object) -> object:
+        if not are_on.value:
+            return kernel(*arguments)
+        tensors = [each._cdata for each in arguments if isinstance(each, torch.Tensor)]
+        made = shim.torch_announce((ctypes.c_void_p * len(tensors))(*tensors), len(tensors), name)
+        try:
+            return kernel(*arguments)
+        finally:
+            c.announce_end(host, made)
+
+    return call
+
+
+def _hint_inductor() -> None:
+    """Its kernels take pointers, outside the dispatcher."""
+    module = sys.modules["torch._inductor.async_compile"]
+    stock = module.AsyncCompile.cpp_pybinding
+
+    @functools.wraps(stock)
+    def cpp_pybinding(self: object, *arguments: Any, **keywords: Any) -> object:
+        made, name = stock(self, *arguments, **keywords), zlib.crc32(repr(arguments).encode())
+        if isinstance(made, module.CodeCacheFuture):
+            return module.LambdaFuture(lambda: _announcing(made.result(), name))
+        return _announcing(made, name)
+
+    module.AsyncCompile.cpp_pybinding = cpp_pybinding
+
+
+def install() -> bool:
+    """False if this torch cannot give hints."""
+    shim = _shim.checked()
+    try:
+        if failure := _shim.failure_in_trial(TRIAL):
+            raise UnsupportedError(f"a trial failed ({failure})")
+        layout, names = probe(shim), _operators()
+    except (UnsupportedError, AttributeError) as error:
+        print(
+            f"{_process.speaker()}: torch {torch.__version__} gives no hints, since {error}; "
+            "pages are loaded as they are touched, which is slower",
+            file=sys.stderr,
+        )
+        return False
+    for name in names:
+        shim.torch_hint_operator(text(name), bool(GATHERS.fullmatch(name)))
+    host = _process.shared_manager("host")
+    host._call(shim.torch_allow_hints, ctypes.byref(layout), _paging.is_test())
+    after_import("torch._inductor.async_compile", _hint_inductor)
+    return True
