@@ -24,7 +24,7 @@ $(call build,$1,$(CHECKED) $2,all)
 @BERTH_BUILD=$1 build/venv/bin/pytest $3
 endef
 
-.PHONY: all demo fuzz soak coverage test test-asan test-tsan lint bench bench-calls bench-plan bench-store bench-train bench-offload bench-report check-models gpu-check clean help
+.PHONY: all demo fuzz soak coverage test test-asan test-tsan lint bench bench-calls bench-plan bench-store bench-train bench-offload bench-paging bench-large bench-report check-models gpu-check clean help
 .NOTPARALLEL:
 
 all: ## build/berth, and the static and shared library
@@ -76,7 +76,7 @@ lint: ## clang-format, clang-tidy, ruff and mypy
 	@cmake -S . -B build/lint $(CHECKED) $(WITH_PYTHON) -DCMAKE_BUILD_TYPE=Debug >/dev/null
 	@scripts/lint build/lint
 
-bench: bench-calls bench-plan bench-store bench-train bench-offload bench-report ## all benchmarks
+bench: bench-calls bench-plan bench-store bench-train bench-offload bench-paging bench-report ## all benchmarks
 
 bench-calls: ## time a call beside glibc, tcmalloc, jemalloc and mimalloc; TRACES=... for your own
 	@scripts/need bench
@@ -102,6 +102,15 @@ bench-offload: ## GPT-2 with its saved tensors in FOLDER or /var/tmp, beside che
 	@scripts/need bench torch
 	$(call build,build,$(QUIET) -DBERTH_PYTHON=ON,python_package)
 	@PYTHONPATH=$(CURDIR)/build/python build/torch/bin/python bench/train.py offload $(FOLDER)
+
+bench-paging: ## time against memory under --memory, beside the peers; draws build/paging.svg
+	@scripts/need bench torch
+	$(call build,build,$(QUIET) -DBERTH_PYTHON=ON,python_package)
+	@PYTHONPATH=$(CURDIR)/build/python build/torch/bin/python bench/paging.py $(PARTS) \
+	    $(if $(FOLDER),--folder $(FOLDER))
+
+bench-large: ## 1.7 billion weights with AdamW in 4 GiB; it takes 30 GB in FOLDER or /var/tmp
+	@$(MAKE) bench-paging PARTS=large
 
 bench-report: ## the report of 100,000 tensors, in headless Chromium
 	@scripts/need formats

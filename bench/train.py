@@ -28,16 +28,21 @@ class Way:
     name: str
     flags: list[str] = field(default_factory=list)
     variables: dict[str, str] = field(default_factory=dict)
+    front: list[str] = field(default_factory=list)
+    """What comes between Python and the script."""
+    script: str = "trainee.py"
     runs: list[Any] = field(default_factory=list)
 
     def run(self, model: str, warm: int, timed: int) -> None:
-        command = [sys.executable, str(ROOT / "bench/trainee.py"), model, f"--steps={warm + timed}"]
+        script = str(ROOT / "bench" / self.script)
+        command = [sys.executable, *self.front, script, model, f"--steps={warm + timed}"]
         variables = {**os.environ, **self.variables}
         done = subprocess.run(command + self.flags, env=variables, capture_output=True, text=True)
         if done.returncode:
             sys.exit(f"{self.name} failed on {model}: {done.stderr.strip()}")
         self.runs.append(json.loads(done.stdout))
-        self.runs[-1]["step"] = mean(self.runs[-1]["seconds"][warm:])
+        for key, series in (("step", "seconds"), ("traffic", "moved"), ("wait", "waited")):
+            self.runs[-1][key] = mean(self.runs[-1][series][warm:])
 
     def figure(self, key: str) -> float:
         return float(median(run[key] for run in self.runs))

@@ -8,13 +8,11 @@ import contextlib
 import importlib
 import json
 import random
-import re
-import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
+from meter import Meter
 
 Model = tuple[Any, Callable[[], torch.Tensor]]
 
@@ -44,11 +42,25 @@ def gpt2(layers: int, width: int, length: Callable[[], int]) -> Model:
     return model, loss
 
 
+def from_config(family: str, shape: tuple[int, int], **settings: Any) -> Model:
+    """It learns one batch by heart, so its loss falls."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.for_model(family, use_cache=False, **settings)
+    model = AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
+    tokens = torch.randint(config.vocab_size, shape)
+    return model, lambda: model(tokens, labels=tokens).loss
+
+
+LLAMA = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 24}
+LLAMA |= {"num_attention_heads": 32, "vocab_size": 49152, "tie_word_embeddings": True}
 MODELS: dict[str, Callable[[], Model]] = {
     "resnet": resnet,
     "gpt2": lambda: gpt2(4, 384, lambda: 256),
     "varying": lambda: gpt2(4, 384, lambda: random.randint(64, 384)),
     "gpt2-small": lambda: gpt2(12, 768, lambda: 512),
+    "gpt2-124m": lambda: from_config("gpt2", (4, 256)),
+    "llama-1.7b": lambda: from_config("llama", (2, 256), **LLAMA),
 }
 
 
@@ -74,19 +86,17 @@ def main() -> None:
     if args.checkpoint:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-    seconds, losses = [], []
+    meter, losses = Meter(), []
     for _ in range(args.steps):
-        start = time.perf_counter()
         optimizer.zero_grad()
         with context:
             loss = loss_of()
         loss.backward()  # type: ignore[no-untyped-call]
         optimizer.step()
-        seconds.append(time.perf_counter() - start)
+        meter.end_step()
         losses.append(loss.item())
-    peak = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
     swapped = vars(context.stats()) if args.offload is not None else {}
-    print(json.dumps({"seconds": seconds, "losses": losses, "peak": int(peak) << 10, **swapped}))
+    print(json.dumps({**meter.figures(), "losses": losses, **swapped}))
 
 
 if __name__ == "__main__":

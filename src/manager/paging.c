@@ -4,6 +4,7 @@
 
 #define DEFAULT_LEAST_BLOCK_BYTES (64 * BERTH_KIB)
 #define SMALL_BLOCKS_SHARE 8 /* of the capacity, beyond which small blocks are paged too */
+#define FREEING_SHARE 4 /* of the capacity, beyond which an allocation waits for queued frees */
 #define STREAM_ID_BITS 10
 
 typedef struct paged_block {
@@ -161,6 +162,18 @@ static void publish(berth_manager *manager, paged_block *block, berth_stream *st
     berth_events_send_block(manager, BERTH_EVENT_ALLOC, &block->span, stream, alignment);
 }
 
+/* A host that ran far ahead of its streams would fill the disk with blocks that it has freed.
+ * Unlocks. */
+static berth_status await_frees(berth_manager *manager, uint64_t bytes)
+{
+    const berth_paging *paging = &manager->paging;
+    uint64_t capacity = berth_pager_capacity(paging->pager);
+    uint64_t freeing = paging->freeing_bytes;
+    return freeing > capacity / FREEING_SHARE && paging->live_bytes + freeing + bytes > capacity
+               ? berth_pool_sync(&manager->pool)
+               : BERTH_OK;
+}
+
 static berth_status alloc(berth_manager *manager, berth_pager_request request, uint64_t bytes,
                           const berth_alloc_options *options, void **out)
 {
@@ -172,6 +185,7 @@ static berth_status alloc(berth_manager *manager, berth_pager_request request, u
         berth_shortage_refuse_if_hopeless(manager, bytes);
         return berth_report_shortage(manager, stream, bytes);
     }
+    BERTH_TRY(await_frees(manager, bytes));
     BERTH_TRY(berth_map_reserve(&paging->blocks, &manager->heap,
                                 paging->blocks.count + paging->blocks_promised + 1));
     paged_block *block = berth_heap_alloc(&manager->heap, sizeof(*block));
@@ -270,6 +284,7 @@ static void free_when_done(void *argument)
     paged_block *block = argument;
     berth_manager *manager = block->manager;
     berth_pager_free(manager->paging.pager, block->span.address, (berth_pager_stream){0});
+    manager->paging.freeing_bytes -= block->span.bytes;
     berth_heap_free(&manager->heap, block, sizeof(*block));
 }
 
@@ -281,7 +296,11 @@ static berth_status give_back(berth_manager *manager, paged_block *block)
     BERTH_TRY(berth_manager_settle_host(manager));
     BERTH_TRY(gather_users(pool, block->users, &last));
     if (last->id != 0 && berth_device_is_host(pool->device)) {
-        return BERTH_POOL_CALL(pool, call, last->native, free_when_done, block);
+        uint64_t bytes = block->span.bytes;
+        manager->paging.freeing_bytes += bytes;
+        berth_status status = BERTH_POOL_CALL(pool, call, last->native, free_when_done, block);
+        manager->paging.freeing_bytes -= status != BERTH_OK ? bytes : 0;
+        return status;
     }
     berth_pager_stream stream = pager_stream(last);
     berth_lock_give(&pool->lock);

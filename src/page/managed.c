@@ -28,6 +28,7 @@ typedef struct berth_managed_pages {
     /* For each frame that has been used and is free, the fence after which it is; oldest first. */
     uint64_t free_after[FENCES];
     uint64_t first_free, end_free;
+    berth_queue victims;    /* scratch */
     uint64_t retired_fence; /* of the free in progress */
 } managed_pages;
 
@@ -121,9 +122,37 @@ static berth_status load(berth_pager *pager, berth_page *page, berth_pager_strea
     return BERTH_OK;
 }
 
+/* The stream `out` runs in order, so a victim that a queued kernel still uses would hold up all
+ * those behind it. The victims for a run therefore leave in the order of their latest uses. */
+static berth_status make_room_for(berth_pager *pager, const berth_page_run *run)
+{
+    uint64_t absent = 0;
+    for (uint32_t index = run->first; index < run->end; index++) {
+        absent += !berth_page_has_frame(&pager->pages[index]);
+    }
+    berth_queue *victims = &pager->managed->victims;
+    berth_page *page = NULL;
+    while (victims->count + berth_policy_room(pager) < absent &&
+           (page = berth_policy_victim(pager)) != NULL) {
+        page->holds++;
+        berth_page_rank(pager, page);
+        berth_queue_put(victims, berth_page_index(pager, page), page->used_fence);
+    }
+    berth_status status = BERTH_OK;
+    while (victims->count != 0) {
+        page = &pager->pages[berth_queue_first(victims)->item];
+        berth_queue_remove(victims, berth_page_index(pager, page));
+        page->holds--;
+        berth_page_rank(pager, page);
+        status = status == BERTH_OK ? evict(pager, page) : status;
+    }
+    return status;
+}
+
 static berth_status managed_bring(berth_pager *pager, const berth_hold *hold,
                                   const berth_page_run *run)
 {
+    BERTH_TRY(make_room_for(pager, run));
     for (berth_page *page = &pager->pages[run->first]; page < &pager->pages[run->end]; page++) {
         BERTH_TRY(berth_page_has_frame(page) ? BERTH_OK : load(pager, page, hold->stream));
         BERTH_TRY(wait_for(pager, hold->stream, page->moved_fence));
@@ -218,6 +247,7 @@ static berth_status managed_open(berth_pager *pager)
     if (managed == NULL) {
         return BERTH_OUT_OF_HOST_MEMORY();
     }
+    BERTH_TRY(berth_queue_open(&managed->victims, pager->page_count, false));
     BERTH_TRY(DEVICE_CALL(pager, stream_create, &managed->in.native));
     managed->in.id = UINT64_MAX;
     BERTH_TRY(DEVICE_CALL(pager, stream_create, &managed->out.native));
@@ -253,6 +283,7 @@ static void managed_close(berth_pager *pager)
     if (managed->memory_bytes != 0 && is_done) {
         DEVICE_CALL(pager, managed_free, managed->memory, managed->memory_bytes);
     }
+    berth_queue_close(&managed->victims);
     free(managed);
 }
 

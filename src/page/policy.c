@@ -11,7 +11,15 @@
 #define WINDOW_SHARE 8
 #define LEAST_WINDOW 2
 #define MOST_WINDOW_BYTES (96 * BERTH_MIB)
+#define AWAY_SHARE 8 /* the window's frames are lost to the cache, and so add to the traffic */
+#define LEAST_AWAY_WINDOW 6
 #define PREFETCH_MARGIN 16
+
+/* A prefetch adds to a debt, and its use in time takes off a little more. So prefetches stop where
+ * predictions fail, but for one in eight loads. */
+#define PREFETCH_COST 8
+#define HIT_GAIN 10
+#define MOST_DEBT_WINDOWS 2
 
 /* Sets the page's time. Returns whether it is expected to be evicted before then. */
 static bool read_segments(const berth_pager *pager, berth_page *page)
@@ -53,6 +61,19 @@ static void queue_if(berth_pager *pager, berth_page_queue queue, const berth_pag
     }
 }
 
+static bool is_prefetched(const berth_pager *pager, const berth_page *page)
+{
+    return berth_queue_has(&pager->queues[BERTH_QUEUE_PREFETCHED], berth_page_index(pager, page));
+}
+
+void berth_policy_note_use(berth_pager *pager, const berth_page *page)
+{
+    if (is_prefetched(pager, page)) {
+        queue_if(pager, BERTH_QUEUE_PREFETCHED, page, false, 0);
+        pager->prefetch_debt = berth_excess(pager->prefetch_debt, HIT_GAIN);
+    }
+}
+
 void berth_page_rank(berth_pager *pager, berth_page *page)
 {
     bool is_live = page->live_bytes != 0;
@@ -69,7 +90,9 @@ void berth_page_rank(berth_pager *pager, berth_page *page)
     queue_if(pager, BERTH_QUEUE_TO_SAVE, page, is_dirty && will_leave, page->time);
     queue_if(pager, BERTH_QUEUE_TO_LOAD, page, is_wanted, page->holds != 0 ? 0 : page->time);
     queue_if(pager, BERTH_QUEUE_IDLE, page, page->state == BERTH_PAGE_IDLE, pager->predictor.now);
-    if (berth_queue_has(&pager->queues[BERTH_QUEUE_PREFETCHED], berth_page_index(pager, page))) {
+    if (is_live && !may_go) {
+        berth_policy_note_use(pager, page);
+    } else if (is_prefetched(pager, page)) {
         queue_if(pager, BERTH_QUEUE_PREFETCHED, page,
                  may_go && page->is_predicted && berth_page_has_frame(page), page->time);
     }
@@ -134,13 +157,19 @@ uint64_t berth_policy_room(const berth_pager *pager)
 uint64_t berth_policy_window(const berth_pager *pager)
 {
     uint64_t pages = berth_min(pager->frames / WINDOW_SHARE, MOST_WINDOW_BYTES / pager->page_bytes);
-    return berth_max(pages, LEAST_WINDOW);
+    uint64_t by_away = berth_max(pager->in_state[BERTH_PAGE_AWAY] / AWAY_SHARE, LEAST_AWAY_WINDOW);
+    return berth_max(berth_min(pages, by_away), LEAST_WINDOW);
 }
 
 /* Blocks that have yet to be touched will want their frames too. */
 static uint64_t spare_bytes(const berth_pager *pager)
 {
     return berth_excess(pager->frames + pager->in_state[BERTH_PAGE_AWAY], pager->used_pages) * pager->page_bytes;
+}
+
+static uint64_t most_debt(const berth_pager *pager)
+{
+    return MOST_DEBT_WINDOWS * PREFETCH_COST * berth_policy_window(pager);
 }
 
 /* The first page of the queue that is not late. Ranking takes a late one out. */
@@ -176,7 +205,7 @@ berth_page *berth_policy_next_load(berth_pager *pager)
         return page;
     }
     first_in_time(pager, BERTH_QUEUE_PREFETCHED);
-    bool is_worth_it = victim != NULL &&
+    bool is_worth_it = victim != NULL && pager->prefetch_debt < most_debt(pager) &&
                        pager->queues[BERTH_QUEUE_PREFETCHED].count < berth_policy_window(pager) &&
                        distance(pager, victim) > CLEAN_WEIGHT * until + PREFETCH_MARGIN;
     return is_worth_it ? page : NULL;
@@ -188,6 +217,8 @@ void berth_policy_note_load(berth_pager *pager, const berth_page *page, bool is_
         pager->stats.prefetched_bytes += pager->page_bytes;
         queue_if(pager, BERTH_QUEUE_PREFETCHED, page, true, page->time);
     }
+    pager->prefetch_debt = is_prefetch ? berth_min(pager->prefetch_debt + PREFETCH_COST, most_debt(pager))
+                                       : berth_excess(berth_min(pager->prefetch_debt, most_debt(pager)), 1);
 }
 
 void berth_policy_note_eviction(berth_pager *pager, berth_page *page)

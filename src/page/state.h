@@ -173,6 +173,7 @@ struct berth_pager {
     berth_ranges segments, holes, holes_by_size[BERTH_ZONES];
     berth_lazy_slab records; /* segments, holes, holds and runs */
     berth_predictor predictor;
+    uint64_t prefetch_debt;
     berth_hold *holds;
     berth_announcement last_announcement;
     berth_paging_stats stats; /* the figures that are not above */
@@ -289,6 +290,8 @@ uint64_t berth_policy_room(const berth_pager *pager);
 uint64_t berth_policy_window(const berth_pager *pager);
 /* The page that should be loaded now, or NULL. */
 berth_page *berth_policy_next_load(berth_pager *pager);
+/* The page is used, which is a hit if it was loaded ahead. */
+void berth_policy_note_use(berth_pager *pager, const berth_page *page);
 /* Counts a load that starts. */
 void berth_policy_note_load(berth_pager *pager, const berth_page *page, bool is_prefetch);
 /* Counts the eviction of a page, which becomes away, or empty if it is all zeros. */

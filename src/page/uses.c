@@ -88,7 +88,7 @@ bool berth_uses_note(berth_pager *pager, uintptr_t thread, uint64_t name, uint64
         pager, first,
         berth_predictor_note(&pager->predictor, thread, name, use, pager->stats.live_bytes));
     BERTH_EACH_PAGE(page, pager, first->range.start, last) {
-        berth_queue_remove(&pager->queues[BERTH_QUEUE_PREFETCHED], berth_page_index(pager, page));
+        berth_policy_note_use(pager, page);
         berth_page_rank(pager, page);
     }
     return first->needed_at != 0;

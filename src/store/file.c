@@ -9,6 +9,7 @@
 #include <string.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
@@ -107,9 +108,9 @@ static int64_t transfer_once(const berth_file *file, berth_io_request request, b
     if (error != 0) {
         return -error;
     }
-    off_t offset = (off_t)request.offset;
-    ssize_t done = request.writes ? pwrite(file->descriptor, request.memory, request.bytes, offset)
-                                  : pread(file->descriptor, request.memory, request.bytes, offset);
+    /* A library that stands in for pwrite() would copy paged memory first. */
+    long done = syscall(request.writes ? SYS_pwrite64 : SYS_pread64, file->descriptor,
+                        request.memory, request.bytes, request.offset);
     return done >= 0 ? done : -errno;
 }
 

@@ -45,7 +45,7 @@ const char *berth_file_cause(int error);
  * closed them. Passes -1 on. */
 int berth_descriptor_raise(int descriptor);
 
-/* checksum.c. `bytes` is a multiple of 64. */
+/* checksum.c. `bytes` is a multiple of 512. */
 uint64_t berth_checksum(const uint8_t *memory, uint64_t bytes);
 
 #endif

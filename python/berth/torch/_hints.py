@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
 import re
 import struct
 import sys
@@ -140,6 +141,8 @@ def _hint_inductor() -> None:
 
 def install() -> bool:
     """False if this torch cannot give hints."""
+    if os.environ.get("BERTH_NO_HINTS") == "1":
+        return False
     shim = _shim.checked()
     try:
         if failure := _shim.failure_in_trial(TRIAL):

@@ -65,26 +65,40 @@ static void make_recent(berth_pager *pager, berth_page *page, uintptr_t thread)
     page->is_recent = true;
 }
 
-/* Expects the pages from `first` in their order, as far as `end`. */
-static void expect_in_order(berth_pager *pager, uint64_t start, uint64_t end, uint64_t pace)
+/* Expects the pages of a range in their order, from `delay` on. */
+static void expect_in_order(berth_pager *pager, uint64_t start, uint64_t end, uint64_t delay)
 {
-    uint64_t time = pager->predictor.now;
+    uint64_t time = pager->predictor.now + delay;
     BERTH_EACH_PAGE(page, pager, start, end) {
         uint64_t first = berth_page_start(pager, page);
-        time += pace;
+        time++;
         berth_uses_expect(pager, berth_max(first, start), berth_min(first + pager->page_bytes, end),
                           time);
+    }
+}
+
+static void expect_and_watch(berth_pager *pager, uint64_t start, uint64_t end, uint64_t delay)
+{
+    expect_in_order(pager, start, end, delay);
+    BERTH_EACH_PAGE(page, pager, start, end) {
+        pager->host->watches_allowed++;
+        watch(pager, page);
     }
 }
 
 void berth_fault_expect_scan(berth_pager *pager, uint32_t first, uint32_t end)
 {
     berth_fault_forget_recent(pager, true);
-    pager->host->watches_allowed += end - first;
-    expect_in_order(pager, pager->start + first * pager->page_bytes,
-                    pager->start + end * pager->page_bytes, 1);
-    for (uint32_t index = first; index < end; index++) {
-        watch(pager, &pager->pages[index]);
+    expect_and_watch(pager, pager->start + first * pager->page_bytes,
+                     pager->start + end * pager->page_bytes, 0);
+}
+
+/* A block's head may have been filled with no fault, while there was room. */
+static void expect_head(berth_pager *pager, uint64_t reached, berth_range block)
+{
+    const berth_segment *head = berth_segment_in(pager, block.start, block.end);
+    if (head->used_at == head->block && head->range.end <= reached) {
+        expect_and_watch(pager, block.start, head->range.end, (block.end - reached) / pager->page_bytes);
     }
 }
 
@@ -102,17 +116,17 @@ static void learn(berth_pager *pager, berth_page *page, const berth_segment *seg
     uint64_t name = FAULT_NAME + (start - block_start + pager->page_bytes - 1) / pager->page_bytes;
     bool is_predicted = berth_uses_note(pager, thread, name, start, end);
     berth_uses_look_ahead(pager);
-    if (!is_scan || is_predicted) {
-        return;
-    }
-    if (end < block_end) {
+    if (is_scan && !is_predicted && end < block_end) {
         uint64_t ahead = berth_policy_window(pager) * pager->page_bytes;
-        expect_in_order(pager, end, berth_min(end + ahead, block_end), 1);
+        expect_in_order(pager, end, berth_min(end + ahead, block_end), 0);
     }
     /* The first scan of a block that does not fit is taken to be the first of several. */
     uint64_t pages = (block_end - block_start) / pager->page_bytes;
-    if (pages > pager->frames / 2) {
-        berth_uses_expect(pager, start, end, pager->predictor.now + pages);
+    if (is_scan && pages > pager->frames / 2) {
+        expect_head(pager, start, (berth_range){block_start, block_end});
+        if (!is_predicted) {
+            berth_uses_expect(pager, start, end, pager->predictor.now + pages);
+        }
     }
 }
 

@@ -49,6 +49,8 @@ typedef struct berth_process_limit {
     uint64_t expected_bytes; /* and what that is about to become, until `expected_until_ns` */
     uint64_t expected_until_ns;
     uint64_t system_bytes; /* what the system leaves the process, as last measured */
+    uint64_t file_bytes, least_file_bytes; /* of mapped files: as last measured, and since a page-out */
+    uint64_t mapping_margin_bytes; /* 0 until the program has been seen to read such files */
     berth_queue sparse;    /* the pages whose frames may be sparse */
 } berth_process_limit;
 
@@ -164,6 +166,10 @@ berth_status berth_limit_check(berth_pager *pager);
 void berth_limit_note_sparse(berth_pager *pager, berth_page *page, bool may_be);
 /* Needs no lock. */
 void berth_limit_close(berth_pager *pager);
+
+/* mappings.c. Asks the kernel to take the pages of mapped files. Needs no lock. */
+
+void berth_mappings_page_out(void);
 
 /* system.c. Neither needs the lock. */
 

@@ -15,6 +15,9 @@
 #define LEAST_PAUSE_NS 4000000
 #define MOST_PAUSE_NS 100000000
 #define FASTEST_BYTES_PER_NS 16 /* at which a process can take memory */
+#define MAPPED_SHARE 16 /* of the limit, which mapped files may gain before they are paged out */
+#define LEAST_PAGED_OUT (8 * BERTH_MIB)
+#define MOST_MAPPING_MARGIN (128 * BERTH_MIB)
 #define EXPECTATION_NS 1000000000
 
 /* A process leaves the system a share of its memory, and a share of the process's own. By the second,
@@ -48,7 +51,12 @@ static uint64_t system_page_bytes(void)
     return (uint64_t)sysconf(_SC_PAGESIZE);
 }
 
-static uint64_t resident_in_process(void)
+typedef struct usage {
+    uint64_t bytes;      /* resident */
+    uint64_t file_bytes; /* of those, in mapped files */
+} usage;
+
+static usage measure_process(void)
 {
     char text[128] = "";
     int file = open("/proc/self/statm", O_RDONLY | O_CLOEXEC);
@@ -56,7 +64,9 @@ static uint64_t resident_in_process(void)
         text[berth_max((uint64_t)(read(file, text, sizeof(text) - 1) + 1), 1) - 1] = '\0';
         close(file);
     }
-    return strtoull(text + strcspn(text, " "), NULL, 10) * system_page_bytes();
+    char *rest = NULL;
+    uint64_t pages = strtoull(text + strcspn(text, " "), &rest, 10);
+    return (usage){pages * system_page_bytes(), strtoull(rest, NULL, 10) * system_page_bytes()};
 }
 
 static uint64_t missing_bytes(const berth_pager *pager, const berth_page *page)
@@ -98,7 +108,10 @@ static uint64_t frames_left(berth_pager *pager, bool is_exact)
 {
     berth_process_limit *limit = &pager->host->limit;
     uint64_t unsupplied = unsupplied_bytes(pager, is_exact);
-    pager->stats.process_bytes = resident_in_process();
+    usage now = measure_process();
+    pager->stats.process_bytes = now.bytes;
+    limit->file_bytes = now.file_bytes;
+    limit->least_file_bytes = berth_min(limit->least_file_bytes, now.file_bytes);
     limit->other_bytes =
         berth_excess(pager->stats.process_bytes + unsupplied, pager->resident * pager->page_bytes);
     if (berth_now_ns() > limit->expected_until_ns) {
@@ -106,7 +119,7 @@ static uint64_t frames_left(berth_pager *pager, bool is_exact)
     }
     uint64_t most = pager->options.process_limit_bytes;
     most = berth_min(most != 0 ? most : UINT64_MAX, limit->system_bytes);
-    uint64_t others = berth_max(limit->other_bytes, limit->expected_bytes) + MARGIN_BYTES;
+    uint64_t others = berth_max(limit->other_bytes, limit->expected_bytes) + MARGIN_BYTES + limit->mapping_margin_bytes;
     return berth_min(berth_excess(most, others) / pager->page_bytes, BERTH_NO_FRAME_LIMIT);
 }
 
@@ -115,7 +128,7 @@ static void measure_system(berth_pager *pager)
     uint64_t total = 0;
     uint64_t left = 0;
     pthread_mutex_unlock(&pager->lock);
-    uint64_t own = resident_in_process();
+    uint64_t own = measure_process().bytes;
     berth_system_measure(&pager->host->limit.system, &total, &left);
     pthread_mutex_lock(&pager->lock);
     uint64_t most =
@@ -139,6 +152,28 @@ static int adjust(berth_pager *pager)
     return berth_pages_shrink_to(pager, pager->frames);
 }
 
+static bool has_mapped_too_much(const berth_pager *pager)
+{
+    const berth_process_limit *limit = &pager->host->limit;
+    uint64_t share = pager->options.process_limit_bytes / MAPPED_SHARE;
+    return share != 0 && limit->file_bytes > limit->least_file_bytes + share &&
+           pager->process_frames < pager->resident + 2 * share / pager->page_bytes;
+}
+
+static void page_out_mappings(berth_pager *pager)
+{
+    pthread_mutex_unlock(&pager->lock);
+    berth_mappings_page_out();
+    uint64_t left = measure_process().file_bytes;
+    pthread_mutex_lock(&pager->lock);
+    berth_process_limit *limit = &pager->host->limit;
+    limit->least_file_bytes = left;
+    /* A scan of a mapped file takes memory as fast as the page cache can map it. */
+    if (left + LEAST_PAGED_OUT < limit->file_bytes) {
+        limit->mapping_margin_bytes = berth_min(2 * pager->options.process_limit_bytes / MAPPED_SHARE, MOST_MAPPING_MARGIN);
+    }
+}
+
 static void *follow(void *argument)
 {
     berth_pager *pager = argument;
@@ -147,6 +182,9 @@ static void *follow(void *argument)
     while (!pager->host->is_closing) {
         if (follows_system(pager)) {
             measure_system(pager);
+        }
+        if (has_mapped_too_much(pager)) {
+            page_out_mappings(pager);
         }
         adjust(pager);
         berth_notices_send(pager);
@@ -181,6 +219,7 @@ berth_status berth_limit_check(berth_pager *pager)
     uint64_t most = pager->options.process_limit_bytes;
     uint64_t least = MARGIN_BYTES + BERTH_PAGER_LEAST_FRAMES * pager->page_bytes;
     if (most != 0 && limit->other_bytes + least > most) {
+        berth_mappings_page_out();
         frames_left(pager, true);
     }
     if (most == 0 || limit->other_bytes + least <= most) {
@@ -209,6 +248,9 @@ berth_status berth_limit_open(berth_pager *pager)
         measure_system(pager);
     }
     adjust(pager);
+    if (pager->options.process_limit_bytes != 0) {
+        berth_limit_start(pager); /* for the mapped files, since no block may ever come */
+    }
     return berth_pager_leave(pager, &guard, berth_limit_check(pager));
 }
 
