@@ -105,7 +105,7 @@ class Bench:
     def overhead(self, rounds: int) -> list[bool]:
         """Under the smaller capacity the operators give hints, though nothing has to leave."""
         plain = self.berth("without --swap")
-        ways = [self.berth("--swap", "--swap"), self.berth("hints", "--swap", "--capacity=560MiB")]
+        ways = [self.berth("--swap", "--swap"), self.berth("hints", "--swap", "--capacity=480MiB")]
         race("gpt2", [plain, *ways], 3 * rounds, 5, 16)
         if any(way.figure("traffic") > MIB for way in ways):
             sys.exit("a program that should fit has swapped")

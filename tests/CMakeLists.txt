@@ -4,7 +4,7 @@ if(NOT CMOCKA_INCLUDE_DIR OR NOT CMOCKA_LIBRARY)
     message(FATAL_ERROR "The tests need cmocka: `make test` installs it.")
 endif()
 
-add_library(test_support STATIC support/buffers.c support/heap.c support/program.c support/rig.c support/script.c)
+add_library(test_support STATIC support/buffers.c support/heap.c support/paging.c support/program.c support/rig.c support/script.c)
 target_include_directories(test_support PUBLIC ${CMOCKA_INCLUDE_DIR} ${PROJECT_SOURCE_DIR}/src .)
 target_link_libraries(test_support PUBLIC berth_static ${CMOCKA_LIBRARY} Threads::Threads)
 

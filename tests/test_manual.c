@@ -124,6 +124,17 @@ TEST(sleeping)
     assert_true(swap_stats_of(&r).from_host_bytes >= KIB);
 }
 
+TEST(paging)
+{
+    const uint64_t bytes = 8 * MIB;
+    const uint64_t matmul_id = 1;
+#include "manual/paging.inc"
+    berth_paging_stats stats = {.struct_size = sizeof(stats)};
+    assert_ok(berth_manager_get_paging_stats(manager, &stats));
+    assert_ptr_equal(launched[1], output);
+    assert_int_equal(stats.resident_bytes, 2 * bytes);
+}
+
 TEST(swapping)
 {
     berth_problem *graph = small_graph();
@@ -148,8 +159,9 @@ TEST(tiers)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        ON(arenas, NULL),    ON(buffers, NULL),  ON(capture, NULL),  ON(scopes, NULL),
-        ON(sharing, "host"), ON(sleeping, NULL), ON(swapping, NULL), ON(tiers, NULL),
+        ON(arenas, NULL),   ON(buffers, NULL),   ON(capture, NULL),
+        ON(scopes, NULL),   ON(sharing, "host"), ON(sleeping, NULL),
+        ON(swapping, NULL), ON(tiers, NULL),     ON(paging, NULL),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -16,7 +16,8 @@ typedef struct replay_options {
     {"--device", .text = &(to).device}, {"--capacity", .size = &(to).capacity_bytes},              \
         {"--no-vmm", .flag = &(to).no_vmm}, {"--no-learn", .flag = &(to).no_learn},                \
         {"--movable", .flag = &(to).movable}, {"--swap", .flag = &(to).swap},                      \
-        {"--page", .flag = &(to).page}, {"--host-limit", .size = &(to).host_limit_bytes}, {"--swap-dir", .text = &(to).swap_dir},  \
+        {"--page", .flag = &(to).page}, {"--host-limit", .size = &(to).host_limit_bytes},          \
+        {"--swap-dir", .text = &(to).swap_dir},                                                    \
     {                                                                                              \
         "--pytorch-reserved", .size = &(to).pytorch_bytes                                          \
     }
@@ -76,7 +77,7 @@ typedef struct replay {
     replay_step *steps; /* the last one is still open */
     size_t step_count, step_room;
     uint64_t step_start_ns, planned_allocs, loaded_bytes; /* up to the open step */
-    uint64_t clock_ns;                      /* what reading the clock adds to a timing */
+    uint64_t clock_ns; /* what reading the clock adds to a timing */
     uint64_t calls, call_ns;
     uint64_t quick_calls, quick_call_ns; /* those too short to have mapped anything */
 

@@ -78,7 +78,8 @@ static berth_status announce(replay *run, const berth_operand *ranges, size_t co
     for (size_t i = 0; i < count; i++) {
         options.name = 3 * options.name + ranges[i].writes;
     }
-    return run->options.page ? berth_announce(run->manager, ranges, count, &options, out) : BERTH_OK;
+    return run->options.page ? berth_announce(run->manager, ranges, count, &options, out)
+                             : BERTH_OK;
 }
 
 static berth_status own_access(replay *run, replay_block *block, uint32_t stream, bool writes)

@@ -101,8 +101,8 @@ typedef struct berth_device_table {
     /* Optional: opens all later mappings to another card, and this mapped range if it has bytes. */
     berth_status (*allow_peer)(void *context, uint32_t peer, void *address, uint64_t bytes);
 
-    /* Optional, all four, with streams, for berth/page.h: managed memory. It may exceed the device's
-     * own, and the device serves any access to it, wherever its pages are. */
+    /* Optional, all four, with streams, for berth/page.h: managed memory. It may exceed the
+     * device's own, and the device serves any access to it, wherever its pages are. */
     berth_status (*managed_alloc)(void *context, uint64_t bytes, void **address);
     berth_status (*managed_free)(void *context, void *address, uint64_t bytes);
     /* Queues a move of the pages to the device or to the host. Their bytes stay as they are. */

@@ -47,7 +47,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--capacity", type=_size, metavar="SIZE", help="the limit on held memory")
     add("--offload", type=_size, metavar="SIZE", help="the budget for tensors saved for backward")
     add("--swap-dir", metavar="DIR", help="where the rest goes; default /var/tmp")
-    add("--children", action="store_true", help="serve the script's Python processes, as --swap does")
+    add(
+        "--children",
+        action="store_true",
+        help="serve the script's Python processes, as --swap does",
+    )
     add("--record", metavar="FILE", help="write a trace; of several ranks, t.rank0.csv and so on")
     add("-m", action="store_true", dest="is_module", help="run a module, as python -m does")
     add("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
@@ -115,7 +119,9 @@ class Run:
         if os.getpid() != self.pid or Run.latest is not self:
             return
         figures = {each.device: each.stats() for each in _process.in_use()}
-        if self.is_child and all(each.peak_live_bytes < LEAST_REPORTED for each in figures.values()):
+        if self.is_child and all(
+            each.peak_live_bytes < LEAST_REPORTED for each in figures.values()
+        ):
             return
         lines = [
             f"{device}: {stats}"
@@ -195,7 +201,9 @@ def main(words: list[str]) -> None:
             parser.error(f"--record {options.record} would overwrite the script")
         run = Run(options)
         if options.children:
-            _children.pass_on(vars(options) | {"swap_dir": run.swap_dir and os.fsdecode(run.swap_dir)})
+            _children.pass_on(
+                vars(options) | {"swap_dir": run.swap_dir and os.fsdecode(run.swap_dir)}
+            )
     except (OSError, Error) as error:
         parser.exit(2, f"berth run: {error}\n")
     sys.argv = command

@@ -73,7 +73,9 @@ PagingStats = struct(
     peak_resident_bytes away_bytes disk_bytes process_bytes read_bytes written_bytes evicted_bytes
     prefetched_bytes faults waited_ns; bool disk_is_ram""",
 )
-TorchLayout = struct("torch_layout", "u64 storage dimensions offset elements type data", sized=False)
+TorchLayout = struct(
+    "torch_layout", "u64 storage dimensions offset elements type data", sized=False
+)
 Access = struct("access", "u64 buffer; bool writes; ptr address", sized=False)
 BufferInfo = struct(
     "buffer_info",

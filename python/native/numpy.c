@@ -22,7 +22,8 @@ static void *numpy_calloc(void *manager, size_t count, size_t size)
     if (memory == NULL) {
         return NULL;
     }
-    berth_status status = bytes >= HUGE_PAGE ? berth_paging_zero(manager, memory, bytes) : BERTH_ERR_ADDRESS;
+    berth_status status =
+        bytes >= HUGE_PAGE ? berth_paging_zero(manager, memory, bytes) : BERTH_ERR_ADDRESS;
     if (status == BERTH_OK) {
         return memory;
     }

@@ -73,7 +73,8 @@ berth_operand operand_of(const void *tensor)
 {
     const auto *storage = field<const void *>(tensor, layout.storage);
     const auto *data = storage != nullptr ? field<const char *>(storage, layout.data) : nullptr;
-    auto place = reinterpret_cast<uintptr_t>(data) - reinterpret_cast<uintptr_t>(paging.first_address);
+    auto place =
+        reinterpret_cast<uintptr_t>(data) - reinterpret_cast<uintptr_t>(paging.first_address);
     if (place >= paging.address_bytes || field<int64_t>(tensor, layout.elements) <= 0) {
         return {};
     }
@@ -100,7 +101,8 @@ struct operation {
         if (operand.bytes != 0) {
             operands.push_back(operand);
         }
-        most_elements = std::max(most_elements, is_first ? 0 : field<int64_t>(tensor, layout.elements));
+        most_elements =
+            std::max(most_elements, is_first ? 0 : field<int64_t>(tensor, layout.elements));
     }
 
     void add(const ivalue &input, bool is_first)
@@ -161,7 +163,8 @@ std::unique_ptr<observer_context> start_operator(const void *record)
         first_bytes = i == 0 && !own.operands.empty() ? own.operands[0].bytes : first_bytes;
     }
     // Fewer indices than pages leave most of a table untouched, and faults bring the rest.
-    bool skips_table = found->second && static_cast<uint64_t>(own.most_elements) < first_bytes / paging.page_bytes;
+    bool skips_table =
+        found->second && static_cast<uint64_t>(own.most_elements) < first_bytes / paging.page_bytes;
     if (skips_table) {
         own.operands.erase(own.operands.begin());
     }
@@ -181,8 +184,10 @@ std::unique_ptr<observer_context> start_probe(const void *record)
     std::string_view name = torch.name_of(record);
     for (size_t offset = 0; name == "aten::mul" && offset < record_bytes_searched; offset += 8) {
         auto inputs = field<values>(record, offset);
-        uintptr_t depth = reinterpret_cast<uintptr_t>(inputs.first) - reinterpret_cast<uintptr_t>(&name);
-        if (!probe.knows_tensors && inputs.count == 2 && depth < stack_bytes_searched && are_probe_tensors(inputs)) {
+        uintptr_t depth =
+            reinterpret_cast<uintptr_t>(inputs.first) - reinterpret_cast<uintptr_t>(&name);
+        if (!probe.knows_tensors && inputs.count == 2 && depth < stack_bytes_searched &&
+            are_probe_tensors(inputs)) {
             probe.inputs_offset = offset;
             probe.tensor_tag = inputs.first[0].tag;
             probe.knows_tensors = true;

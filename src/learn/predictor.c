@@ -124,7 +124,8 @@ static uint64_t find_twin(const berth_predictor *predictor, const berth_cursor *
     uint64_t next = after(predictor, cursor->twin);
     likeness of_next = compare(predictor, next, new);
     bool knows_range = compare(predictor, by_range, new) == SAME_RANGE;
-    if (of_next == SAME_RANGE || (of_next == SAME_ROLE && (!knows_range || new->use.block > next))) {
+    if (of_next == SAME_RANGE ||
+        (of_next == SAME_ROLE && (!knows_range || new->use.block > next))) {
         return next;
     }
     uint64_t found = search_onward(predictor, next, new, SAME_RANGE);
@@ -227,7 +228,8 @@ bool berth_predictor_look_ahead(berth_predictor *predictor, berth_use *use, uint
     return true;
 }
 
-uint64_t berth_predictor_growth(const berth_predictor *predictor, uint64_t time, uint64_t live_bytes)
+uint64_t berth_predictor_growth(const berth_predictor *predictor, uint64_t time,
+                                uint64_t live_bytes)
 {
     const berth_cursor *cursor = predictor->current;
     const berth_log_entry *twin = berth_predictor_entry(predictor, cursor->twin);
@@ -239,11 +241,12 @@ uint64_t berth_predictor_growth(const berth_predictor *predictor, uint64_t time,
     uint64_t peak = 0;
     for (uint64_t at = cursor->twin, end = at + distance + 1; at < end;) {
         bool is_whole_run = at % RUN_ENTRIES == 0 && at + RUN_ENTRIES <= end;
-        peak = berth_max(peak, is_whole_run
-                                   ? predictor->peak_live_mib[at % LOG_ENTRIES / RUN_ENTRIES]
-                                   : predictor->log[at % LOG_ENTRIES].live_mib);
+        peak =
+            berth_max(peak, is_whole_run ? predictor->peak_live_mib[at % LOG_ENTRIES / RUN_ENTRIES]
+                                         : predictor->log[at % LOG_ENTRIES].live_mib);
         at += is_whole_run ? RUN_ENTRIES : 1;
     }
-    uint64_t expected = peak - twin->live_mib + predictor->log[cursor->latest % LOG_ENTRIES].live_mib;
+    uint64_t expected =
+        peak - twin->live_mib + predictor->log[cursor->latest % LOG_ENTRIES].live_mib;
     return berth_excess(expected * BERTH_MIB, live_bytes);
 }

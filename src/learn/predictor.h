@@ -23,15 +23,15 @@ typedef struct berth_use {
 typedef struct berth_log_entry {
     berth_use use;
     uint32_t name;
-    uint32_t to_next_use;    /* of the range, or to its free */
-    uint32_t to_next_entry;  /* of the thread */
-    uint32_t to_substitute;  /* a later entry, whose range is expected where this one repeats */
-    uint32_t lifetime;       /* of an allocation */
-    uint32_t reused_kib;     /* of the range, since this use */
-    uint32_t evicted_kib;    /* of the range, before its next use */
-    uint32_t live_mib;       /* of all blocks */
-    bool is_last_use;        /* the next is the free */
-    bool has_another_block;  /* than its twin, so its own block is not expected again */
+    uint32_t to_next_use;   /* of the range, or to its free */
+    uint32_t to_next_entry; /* of the thread */
+    uint32_t to_substitute; /* a later entry, whose range is expected where this one repeats */
+    uint32_t lifetime;      /* of an allocation */
+    uint32_t reused_kib;    /* of the range, since this use */
+    uint32_t evicted_kib;   /* of the range, before its next use */
+    uint32_t live_mib;      /* of all blocks */
+    bool is_last_use;       /* the next is the free */
+    bool has_another_block; /* than its twin, so its own block is not expected again */
 } berth_log_entry;
 
 typedef struct berth_cursor {
@@ -47,7 +47,7 @@ typedef struct berth_cursor {
 typedef struct berth_predictor {
     uint64_t now; /* the time of the latest entry */
     berth_log_entry *log;
-    uint32_t *peak_live_mib; /* of each run of entries */
+    uint32_t *peak_live_mib;       /* of each run of entries */
     uint32_t *by_range, *by_names; /* hash tables of the latest entries, by their times' low bits */
     berth_cursor *current;         /* of the latest entry */
     berth_cursor cursors[BERTH_PREDICTOR_THREADS];
@@ -76,6 +76,7 @@ void berth_predictor_note_free(berth_predictor *predictor, uint64_t block);
 bool berth_predictor_look_ahead(berth_predictor *predictor, berth_use *use, uint64_t *time);
 /* The most that live bytes are expected to rise by until `time`, or UINT64_MAX if that is unknown.
  */
-uint64_t berth_predictor_growth(const berth_predictor *predictor, uint64_t time, uint64_t live_bytes);
+uint64_t berth_predictor_growth(const berth_predictor *predictor, uint64_t time,
+                                uint64_t live_bytes);
 
 #endif

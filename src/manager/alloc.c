@@ -274,7 +274,9 @@ static BERTH_NOINLINE berth_status alloc_by_plan(berth_manager *manager, uint64_
 
 berth_status berth_alloc(berth_manager *manager, uint64_t bytes, berth_stream *stream, void **out)
 {
-    if (BERTH_UNLIKELY(manager == NULL || out == NULL || bytes - 1 >= atomic_load_explicit(&manager->most_fast_bytes, memory_order_relaxed) ||
+    if (BERTH_UNLIKELY(manager == NULL || out == NULL ||
+                       bytes - 1 >=
+                           atomic_load_explicit(&manager->most_fast_bytes, memory_order_relaxed) ||
                        !berth_lock_try(&manager->pool.lock))) {
         return alloc_slowly(manager, bytes, stream, out);
     }

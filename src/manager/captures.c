@@ -224,7 +224,10 @@ static berth_status begin(berth_manager *manager, uint64_t capture_id, berth_str
 berth_status berth_capture_begin(berth_manager *manager, uint64_t capture_id, berth_stream *stream)
 {
     BERTH_TRY(berth_manager_enter_frozen(manager));
-    return berth_manager_leave_frozen(manager, manager->paging.pager == NULL ? begin(manager, capture_id, stream) : BERTH_FAIL(BERTH_ERR_UNSUPPORTED, "a manager that pages takes no captures"));
+    return berth_manager_leave_frozen(
+        manager, manager->paging.pager == NULL
+                     ? begin(manager, capture_id, stream)
+                     : BERTH_FAIL(BERTH_ERR_UNSUPPORTED, "a manager that pages takes no captures"));
 }
 
 /* Once the call has taken effect, what it could not free is left to the next sweep. */

@@ -11,7 +11,8 @@ berth_status berth_manager_get_stats(berth_manager *manager, berth_stats *stats)
     berth_stats now = pool->totals;
     const berth_paging *paging = &manager->paging;
     now.live_bytes = pool->live_bytes + paging->live_bytes;
-    now.peak_live_bytes = berth_max(berth_max(now.peak_live_bytes, now.live_bytes), pool->recent_peak_bytes);
+    now.peak_live_bytes =
+        berth_max(berth_max(now.peak_live_bytes, now.live_bytes), pool->recent_peak_bytes);
     now.capacity_bytes = manager->options.capacity_bytes;
     now.live_blocks = berth_blocks_count(pool) + paging->blocks.count;
     now.tags = manager->tags.count;
@@ -93,7 +94,8 @@ static int by_address(const void *a, const void *b)
 
 const berth_span *berth_manager_next_block(const berth_manager *manager, berth_block_cursor *cursor)
 {
-    if (cursor->paged == 0 && (cursor->block = berth_blocks_next(&manager->pool, cursor->block)) != NULL) {
+    if (cursor->paged == 0 &&
+        (cursor->block = berth_blocks_next(&manager->pool, cursor->block)) != NULL) {
         return cursor->block;
     }
     return berth_paging_next(manager, &cursor->paged);
@@ -102,7 +104,8 @@ const berth_span *berth_manager_next_block(const berth_manager *manager, berth_b
 berth_status berth_manager_list_blocks(berth_manager *manager, berth_block_list *list)
 {
     const berth_pool *pool = &manager->pool;
-    BERTH_TRY(BERTH_ARRAY_RESERVE(&manager->heap, list, berth_blocks_count(pool) + manager->paging.blocks.count));
+    BERTH_TRY(BERTH_ARRAY_RESERVE(&manager->heap, list,
+                                  berth_blocks_count(pool) + manager->paging.blocks.count));
     BERTH_EACH_BLOCK(block, manager) {
         list->items[list->count++] = describe(manager, block);
     }

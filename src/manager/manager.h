@@ -40,7 +40,7 @@ struct berth_manager {
      * a plan, or from the bins and into a record. It serves frees unless the first is 0. */
     uint64_t fast_until, planned_until, recorded_until;
     _Atomic(uint64_t) most_fast_bytes; /* larger blocks are paged, or too large */
-    uint64_t round_up_bytes; /* the tail padding, and the grain less one */
+    uint64_t round_up_bytes;           /* the tail padding, and the grain less one */
     uint64_t grain_mask;
     berth_pool pool;
     berth_learner learner;
@@ -314,11 +314,13 @@ typedef struct berth_block_cursor {
 } berth_block_cursor;
 
 /* Visits the pool's blocks and then the paged ones, from a cursor of zeros. NULL after the last. */
-const berth_span *berth_manager_next_block(const berth_manager *manager, berth_block_cursor *cursor);
+const berth_span *berth_manager_next_block(const berth_manager *manager,
+                                           berth_block_cursor *cursor);
 
-#define BERTH_EACH_BLOCK(each, manager) \
-    for (berth_block_cursor cursor = {0}, *once = &cursor; once != NULL; once = NULL) \
-        for (const berth_span *(each) = NULL; ((each) = berth_manager_next_block(manager, &cursor)) != NULL;)
+#define BERTH_EACH_BLOCK(each, manager)                                                            \
+    for (berth_block_cursor cursor = {0}, *once = &cursor; once != NULL; once = NULL)              \
+        for (const berth_span *(each) = NULL;                                                      \
+             ((each) = berth_manager_next_block(manager, &cursor)) != NULL;)
 
 /* The live blocks, by address. The caller frees the array from the manager's heap. */
 typedef BERTH_ARRAY(berth_block) berth_block_list;

@@ -51,7 +51,8 @@ static berth_status adopt(berth_manager *manager, berth_pager *pager, uint64_t l
     BERTH_TRY(split(manager, pager, manager->options.capacity_bytes, &pool_bytes));
     BERTH_TRY(berth_history_release_idle(manager, 0));
     if (pool->totals.held_bytes > pool_bytes) {
-        return BERTH_FAIL(BERTH_ERR_NO_MEMORY, "%s is held already, which leaves no room to page in",
+        return BERTH_FAIL(BERTH_ERR_NO_MEMORY,
+                          "%s is held already, which leaves no room to page in",
                           BERTH_SIZE(pool->totals.held_bytes));
     }
     pool->past_capacity_bytes = berth_max(pool->past_capacity_bytes, pool->capacity_bytes);
@@ -72,7 +73,8 @@ berth_status berth_paging_enable(berth_manager *manager, const berth_paging_opti
     berth_manager_options given = manager->options;
     berth_manager_leave(manager, BERTH_OK);
     if (!manager->pool.has_pages || (given.flags & BERTH_MANAGER_CHECK_GUARDS) != 0) {
-        return BERTH_FAIL(BERTH_ERR_UNSUPPORTED, "paging needs virtual memory, and checks no guards");
+        return BERTH_FAIL(BERTH_ERR_UNSUPPORTED,
+                          "paging needs virtual memory, and checks no guards");
     }
     own.swap_dir = own.swap_dir != NULL ? own.swap_dir : manager->tiers.folder;
     uint64_t quota = (given.flags & BERTH_MANAGER_NO_DISK) != 0 ? 0
@@ -193,7 +195,8 @@ static berth_status alloc(berth_manager *manager, berth_pager_request request, u
         return BERTH_OUT_OF_HOST_MEMORY();
     }
     /* No other block is on the pages of a file. */
-    uint64_t unit = (request.path != NULL ? berth_pager_page_bytes : berth_pager_grain)(paging->pager);
+    uint64_t unit =
+        (request.path != NULL ? berth_pager_page_bytes : berth_pager_grain)(paging->pager);
     request.bytes = berth_round_up(berth_max(bytes + manager->options.tail_bytes, 1), unit);
     request.alignment = berth_max(options->alignment, unit);
     request.stream = pager_stream(stream);
@@ -209,7 +212,8 @@ static berth_status alloc(berth_manager *manager, berth_pager_request request, u
     paging->blocks_promised--;
     if (status != BERTH_OK) {
         berth_heap_free(&manager->heap, block, sizeof(*block));
-        return status == BERTH_ERR_NO_MEMORY ? berth_report_shortage(manager, stream, bytes) : status;
+        return status == BERTH_ERR_NO_MEMORY ? berth_report_shortage(manager, stream, bytes)
+                                             : status;
     }
     publish(manager, block, stream, options->alignment);
     *out = berth_pointer(block->span.address);
@@ -270,8 +274,9 @@ static berth_status gather_users(berth_pool *pool, berth_users users, berth_stre
 {
     *last = berth_pool_host(pool);
     BERTH_EACH_USER(id, &users) {
-        *last = (*last)->id == 0 && pool->streams[id]->phase == BERTH_STREAM_OPEN ? pool->streams[id]
-                                                                                  : *last;
+        *last = (*last)->id == 0 && pool->streams[id]->phase == BERTH_STREAM_OPEN
+                    ? pool->streams[id]
+                    : *last;
     }
     BERTH_EACH_USER(id, &users) {
         BERTH_TRY(berth_order_catch_up(*last, pool->streams[id]));
@@ -304,8 +309,8 @@ static berth_status give_back(berth_manager *manager, paged_block *block)
     }
     berth_pager_stream stream = pager_stream(last);
     berth_lock_give(&pool->lock);
-    BERTH_TRY(
-        berth_pool_relock(pool, berth_pager_free(manager->paging.pager, block->span.address, stream)));
+    BERTH_TRY(berth_pool_relock(
+        pool, berth_pager_free(manager->paging.pager, block->span.address, stream)));
     berth_heap_free(&manager->heap, block, sizeof(*block));
     return BERTH_OK;
 }

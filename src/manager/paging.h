@@ -11,7 +11,8 @@ typedef struct berth_paging {
     size_t blocks_promised;       /* room in that map, for allocations in progress */
     uint64_t least_block_bytes;
     uint64_t live_bytes, allocs, frees;
-    _Atomic(uint64_t) freeing_bytes; /* on the host: of blocks whose streams have yet to free them */
+    _Atomic(uint64_t)
+        freeing_bytes;      /* on the host: of blocks whose streams have yet to free them */
     uint64_t unpaged_bytes; /* as the pager was last told */
 } berth_paging;
 

@@ -9,7 +9,7 @@
 #define LEAST_UNHELD 4
 #define SMALL_RUN_SHARE 16 /* of the frames: such a run is held even beside runs that are not */
 
-_Static_assert(sizeof(berth_hold) <= BERTH_PAGER_RECORD_BYTES, "a hold is a record");
+_Static_assert(sizeof(berth_page_hold) <= BERTH_PAGER_RECORD_BYTES, "a hold is a record");
 
 static uint64_t room_to_hold(const berth_pager *pager)
 {
@@ -37,10 +37,11 @@ static uint64_t unheld_pages(const berth_pager *pager, const berth_page_run *run
     return count;
 }
 
-static bool add_run(berth_pager *pager, berth_hold *hold, berth_page_run wanted)
+static bool add_run(berth_pager *pager, berth_page_hold *hold, berth_page_run wanted)
 {
-    berth_page_run *run =
-        unheld_pages(pager, &wanted) <= room_to_hold(pager) ? berth_lazy_take(&pager->records) : NULL;
+    berth_page_run *run = unheld_pages(pager, &wanted) <= room_to_hold(pager)
+                              ? berth_lazy_take(&pager->records)
+                              : NULL;
     if (run == NULL) {
         return false;
     }
@@ -76,9 +77,9 @@ static void stream_run(berth_pager *pager, const berth_page_run *run)
     }
 }
 
-berth_hold *berth_hold_of_thread(const berth_pager *pager)
+berth_page_hold *berth_hold_of_thread(const berth_pager *pager)
 {
-    berth_hold *hold = pager->holds;
+    berth_page_hold *hold = pager->holds;
     while (hold != NULL && hold->thread != berth_thread_id()) {
         hold = hold->next;
     }
@@ -86,7 +87,7 @@ berth_hold *berth_hold_of_thread(const berth_pager *pager)
 }
 
 /* If an output does not fit beside the inputs, the operation goes through all of them in order. */
-void berth_hold_add_block(berth_pager *pager, berth_hold *hold, uint64_t start, uint64_t end)
+void berth_hold_add_block(berth_pager *pager, berth_page_hold *hold, uint64_t start, uint64_t end)
 {
     berth_page_run wanted = run_of(pager, start, end, true);
     if (hold->pins) {
@@ -111,12 +112,12 @@ void berth_hold_add_block(berth_pager *pager, berth_hold *hold, uint64_t start, 
     stream_run(pager, &wanted);
 }
 
-static void close_hold(berth_pager *pager, berth_hold *hold)
+static void close_hold(berth_pager *pager, berth_page_hold *hold)
 {
     while (hold->runs != NULL) {
         drop_run(pager, &hold->runs);
     }
-    berth_hold **link = &pager->holds;
+    berth_page_hold **link = &pager->holds;
     while (*link != hold) {
         link = &(*link)->next;
     }
@@ -126,7 +127,7 @@ static void close_hold(berth_pager *pager, berth_hold *hold)
 
 void berth_holds_close_others(berth_pager *pager)
 {
-    for (berth_hold *next = NULL, *hold = pager->holds; hold != NULL; hold = next) {
+    for (berth_page_hold *next = NULL, *hold = pager->holds; hold != NULL; hold = next) {
         next = hold->next;
         if (hold->thread != berth_thread_id()) {
             close_hold(pager, hold);
@@ -158,8 +159,8 @@ static bool next_part(const berth_pager *pager, walk *w)
     return false;
 }
 
-static berth_status fill_hold(berth_pager *pager, berth_hold *hold, const berth_operand *operands,
-                              size_t count)
+static berth_status fill_hold(berth_pager *pager, berth_page_hold *hold,
+                              const berth_operand *operands, size_t count)
 {
     uint64_t pages = 0;
     for (walk w = {operands, count}; next_part(pager, &w);) {
@@ -192,10 +193,10 @@ static berth_status fill_hold(berth_pager *pager, berth_hold *hold, const berth_
     return BERTH_OK;
 }
 
-static berth_status open_hold(berth_pager *pager, berth_hold wanted, const berth_operand *operands,
-                              size_t count, berth_announcement *out)
+static berth_status open_hold(berth_pager *pager, berth_page_hold wanted,
+                              const berth_operand *operands, size_t count, berth_announcement *out)
 {
-    berth_hold *hold = berth_lazy_take(&pager->records);
+    berth_page_hold *hold = berth_lazy_take(&pager->records);
     if (hold == NULL) {
         return BERTH_OUT_OF_HOST_MEMORY();
     }
@@ -226,10 +227,10 @@ berth_status berth_pager_announce(berth_pager *pager, const berth_operand *opera
     for (size_t i = 0; i < count; i++) {
         own[i] = operands[i];
     }
-    berth_hold wanted = {.thread = berth_thread_id(),
-                         .name = options->name,
-                         .stream = stream,
-                         .pins = (options->flags & BERTH_ANNOUNCE_PIN) != 0};
+    berth_page_hold wanted = {.thread = berth_thread_id(),
+                              .name = options->name,
+                              .stream = stream,
+                              .pins = (options->flags & BERTH_ANNOUNCE_PIN) != 0};
     berth_announcement made = 0;
     berth_pager_guard guard;
     berth_pager_enter(pager, &guard);
@@ -246,7 +247,7 @@ berth_status berth_pager_announce(berth_pager *pager, const berth_operand *opera
 
 static berth_status end_hold(berth_pager *pager, berth_announcement announcement)
 {
-    berth_hold *hold = pager->holds;
+    berth_page_hold *hold = pager->holds;
     while (hold != NULL && hold->id != announcement) {
         hold = hold->next;
     }

@@ -149,7 +149,7 @@ static berth_status make_room_for(berth_pager *pager, const berth_page_run *run)
     return status;
 }
 
-static berth_status managed_bring(berth_pager *pager, const berth_hold *hold,
+static berth_status managed_bring(berth_pager *pager, const berth_page_hold *hold,
                                   const berth_page_run *run)
 {
     BERTH_TRY(make_room_for(pager, run));
@@ -172,7 +172,7 @@ static void managed_advance(berth_pager *pager)
     }
 }
 
-static berth_status managed_end(berth_pager *pager, const berth_hold *hold)
+static berth_status managed_end(berth_pager *pager, const berth_page_hold *hold)
 {
     uint64_t used = 0;
     BERTH_TRY(hold->runs != NULL ? record(pager, hold->stream, &used) : BERTH_OK);

@@ -258,7 +258,7 @@ static berth_status free_block(berth_pager *pager, uint64_t start, berth_pager_s
 static berth_status place(berth_pager *pager, const berth_pager_request *request,
                           berth_segment *segment, uint64_t *address)
 {
-    berth_hold *hold = berth_hold_of_thread(pager);
+    berth_page_hold *hold = berth_hold_of_thread(pager);
     const berth_log_entry *twin = berth_predictor_note(
         &pager->predictor, berth_thread_id(), hold != NULL ? hold->name : 0,
         (berth_use){.bytes = request->bytes}, pager->stats.live_bytes + request->bytes);
@@ -288,7 +288,8 @@ static berth_status place(berth_pager *pager, const berth_pager_request *request
         }
     }
     *address = start;
-    status = pager->backend->furnish != NULL ? pager->backend->furnish(pager, request, start) : BERTH_OK;
+    status =
+        pager->backend->furnish != NULL ? pager->backend->furnish(pager, request, start) : BERTH_OK;
     if (status != BERTH_OK) {
         free_block(pager, start, request->stream);
     }
@@ -304,7 +305,7 @@ berth_status berth_pager_alloc(berth_pager *pager, const berth_pager_request *re
     berth_status status =
         segment != NULL ? place(pager, request, segment, address) : BERTH_OUT_OF_HOST_MEMORY();
     if (status == BERTH_OK) {
-        berth_hold *hold = berth_hold_of_thread(pager);
+        berth_page_hold *hold = berth_hold_of_thread(pager);
         if (hold != NULL && request->path == NULL) {
             berth_hold_add_block(pager, hold, *address, *address + request->bytes);
         }
@@ -351,6 +352,7 @@ berth_status berth_pager_evict(berth_pager *pager, uint64_t keep_bytes)
 {
     berth_pager_guard guard;
     berth_pager_enter(pager, &guard);
+    pager->evicted_at = pager->predictor.now;
     return berth_pager_leave(pager, &guard,
                              pager->backend->shrink(pager, keep_bytes / pager->page_bytes));
 }

@@ -1,9 +1,9 @@
 /* The pager: the addresses of paged blocks, and which of their pages are present, clean or away.
  *
  * It has a lock of its own, which a fault may take on any thread, whatever that thread holds. So
- * under that lock no other lock of Berth's is taken, signals are blocked, no paged memory is touched
- * unless it is known to be present, and on the host malloc() is not called on the way of a fault.
- * Nobody waits for the disk with it held. Every function here takes it. */
+ * under that lock no other lock of Berth's is taken, signals are blocked, no paged memory is
+ * touched unless it is known to be present, and on the host malloc() is not called on the way of a
+ * fault. Nobody waits for the disk with it held. Every function here takes it. */
 #ifndef BERTH_PAGE_PAGER_H
 #define BERTH_PAGE_PAGER_H
 #include "device/device.h"
@@ -31,7 +31,8 @@ typedef struct berth_pager_request {
 
 /* `options` has its folder set. `capacity_bytes` is 0 for none, and the quota UINT64_MAX. */
 berth_status berth_pager_open(berth_device *device, const berth_paging_options *options,
-                              uint64_t capacity_bytes, uint64_t disk_quota_bytes, berth_pager **out);
+                              uint64_t capacity_bytes, uint64_t disk_quota_bytes,
+                              berth_pager **out);
 /* No stream may still use its blocks. NULL is ignored. */
 void berth_pager_close(berth_pager *pager);
 

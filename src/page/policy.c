@@ -6,7 +6,8 @@
  * grows old as they do. The farthest page is at one end of a queue. */
 #include "page/state.h"
 
-#define MOST_SEGMENTS_RANKED 64 /* a page with more is all small blocks, and counts as just used */
+#define MOST_SEGMENTS_RANKED 64 /* a page with more is all small blocks, and counts as just used   \
+                                 */
 #define CLEAN_WEIGHT 2          /* a clean page costs a read, and a dirty one a write as well */
 #define WINDOW_SHARE 8
 #define LEAST_WINDOW 2
@@ -164,7 +165,8 @@ uint64_t berth_policy_window(const berth_pager *pager)
 /* Blocks that have yet to be touched will want their frames too. */
 static uint64_t spare_bytes(const berth_pager *pager)
 {
-    return berth_excess(pager->frames + pager->in_state[BERTH_PAGE_AWAY], pager->used_pages) * pager->page_bytes;
+    return berth_excess(pager->frames + pager->in_state[BERTH_PAGE_AWAY], pager->used_pages) *
+           pager->page_bytes;
 }
 
 static uint64_t most_debt(const berth_pager *pager)
@@ -196,12 +198,18 @@ berth_page *berth_policy_next_load(berth_pager *pager)
     if (page->holds != 0) {
         return room != 0 || victim != NULL ? page : NULL;
     }
+    if (pager->evicted_at == pager->predictor.now) {
+        return NULL;
+    }
     uint64_t until = berth_excess(page->time, pager->predictor.now);
     /* The forecast is of live bytes, and partly used pages add a little to it. */
     uint64_t margin = (berth_policy_window(pager) / 2 + 1) * pager->page_bytes;
-    uint64_t growth = room != 0 ? berth_predictor_growth(&pager->predictor, page->time, pager->stats.live_bytes) : 0;
+    uint64_t growth =
+        room != 0 ? berth_predictor_growth(&pager->predictor, page->time, pager->stats.live_bytes)
+                  : 0;
     if (room != 0 && (spare_bytes(pager) >= berth_add_saturating(growth, margin) ||
-                      (room > pager->frames / 2 && until <= BERTH_PAGER_LATE))) {
+                      (room > pager->frames / 2 && until <= BERTH_PAGER_LATE &&
+                       pager->prefetch_debt < most_debt(pager)))) {
         return page;
     }
     first_in_time(pager, BERTH_QUEUE_PREFETCHED);
@@ -217,8 +225,9 @@ void berth_policy_note_load(berth_pager *pager, const berth_page *page, bool is_
         pager->stats.prefetched_bytes += pager->page_bytes;
         queue_if(pager, BERTH_QUEUE_PREFETCHED, page, true, page->time);
     }
-    pager->prefetch_debt = is_prefetch ? berth_min(pager->prefetch_debt + PREFETCH_COST, most_debt(pager))
-                                       : berth_excess(berth_min(pager->prefetch_debt, most_debt(pager)), 1);
+    pager->prefetch_debt = is_prefetch
+                               ? berth_min(pager->prefetch_debt + PREFETCH_COST, most_debt(pager))
+                               : berth_excess(berth_min(pager->prefetch_debt, most_debt(pager)), 1);
 }
 
 void berth_policy_note_eviction(berth_pager *pager, berth_page *page)

@@ -37,11 +37,11 @@ typedef struct berth_page {
     uint64_t live_bytes;
     /* The time of its next use if that is predicted, and else of its latest. */
     uint64_t time;
-    uint32_t holds;  /* by announcements that are open */
-    uint8_t state;   /* a berth_page_state */
+    uint32_t holds; /* by announcements that are open */
+    uint8_t state;  /* a berth_page_state */
     bool is_predicted;
-    bool is_recent;  /* touched by one of the latest faults, and so not evicted */
-    bool is_zero;    /* while it has no frame, or is clean with no copy: it must read as zeros */
+    bool is_recent; /* touched by one of the latest faults, and so not evicted */
+    bool is_zero;   /* while it has no frame, or is clean with no copy: it must read as zeros */
     union {
         struct { /* on the host */
             berth_page_copy copy;
@@ -64,9 +64,9 @@ typedef struct berth_segment {
     berth_range range;
     uint64_t block; /* as the predictor names it */
     uint64_t block_start, block_end;
-    uint64_t used_at;     /* the time of its latest use */
-    uint64_t needed_at;   /* and of its next, or 0 if that is not predicted */
-    uint64_t save_from;   /* from this address on, it is expected to be evicted before that */
+    uint64_t used_at;   /* the time of its latest use */
+    uint64_t needed_at; /* and of its next, or 0 if that is not predicted */
+    uint64_t save_from; /* from this address on, it is expected to be evicted before that */
 } berth_segment;
 
 /* Blocks of like lifetime share a zone of addresses, and so their pages. */
@@ -85,15 +85,15 @@ typedef struct berth_page_run {
     bool writes;
 } berth_page_run;
 
-typedef struct berth_hold {
-    struct berth_hold *next;
+typedef struct berth_page_hold {
+    struct berth_page_hold *next;
     berth_announcement id;
     uintptr_t thread;
     uint64_t name;
     berth_pager_stream stream;
     berth_page_run *runs;
     bool pins;
-} berth_hold;
+} berth_page_hold;
 
 typedef enum berth_page_queue {
     /* Pages that may be evicted, by time: for each state, the latest first and the earliest first.
@@ -121,13 +121,14 @@ typedef struct berth_page_backend {
     /* The page has lost its last block. */
     void (*vacate)(berth_pager *pager, berth_page *page);
     /* Starts to bring a run of the hold. Unlocks. */
-    berth_status (*bring)(berth_pager *pager, const berth_hold *hold, const berth_page_run *run);
+    berth_status (*bring)(berth_pager *pager, const berth_page_hold *hold,
+                          const berth_page_run *run);
     /* Starts the loads and saves that have become due. */
     void (*advance)(berth_pager *pager);
     /* Evicts until at most that many frames are resident, or none can go. Unlocks. */
     berth_status (*shrink)(berth_pager *pager, uint64_t frames);
 
-    berth_status (*end)(berth_pager *pager, const berth_hold *hold);
+    berth_status (*end)(berth_pager *pager, const berth_page_hold *hold);
     /* After a block is made. Unlocks. */
     berth_status (*furnish)(berth_pager *pager, const berth_pager_request *request, uint64_t start);
     /* Before a block is freed. */
@@ -167,14 +168,15 @@ struct berth_pager {
 
     uint64_t capacity_bytes, unpaged_bytes;
     _Atomic(uint64_t) peak_held_bytes;
-    uint64_t process_frames; /* what the limits on the process and the system leave */
+    uint64_t process_frames;  /* what the limits on the process and the system leave */
     _Atomic(uint64_t) frames; /* the most that may be resident */
 
     berth_ranges segments, holes, holes_by_size[BERTH_ZONES];
     berth_lazy_slab records; /* segments, holes, holds and runs */
     berth_predictor predictor;
     uint64_t prefetch_debt;
-    berth_hold *holds;
+    uint64_t evicted_at; /* on request: nothing is loaded ahead until the next use */
+    berth_page_hold *holds;
     berth_announcement last_announcement;
     berth_paging_stats stats; /* the figures that are not above */
 };
@@ -209,8 +211,8 @@ static inline uint64_t berth_page_share(const berth_pager *pager, const berth_pa
 
 /* For each page that a range, which is not empty, lies on. */
 #define BERTH_EACH_PAGE(page, pager, start, end)                                                   \
-    for (berth_page *(page) = berth_page_at(pager, start); (page) <= berth_page_at(pager, (end)-1); \
-         (page)++)
+    for (berth_page * (page) = berth_page_at(pager, start);                                        \
+         (page) <= berth_page_at(pager, (end)-1); (page)++)
 
 static inline bool berth_page_has_frame(const berth_page *page)
 {
@@ -300,11 +302,11 @@ void berth_policy_note_eviction(berth_pager *pager, berth_page *page);
 /* announce.c */
 
 /* The thread's latest announcement that is open, or NULL. */
-berth_hold *berth_hold_of_thread(const berth_pager *pager);
+berth_page_hold *berth_hold_of_thread(const berth_pager *pager);
 /* Ends the announcements of all threads but this one. */
 void berth_holds_close_others(berth_pager *pager);
 /* Adds a new block to the hold. */
-void berth_hold_add_block(berth_pager *pager, berth_hold *hold, uint64_t start, uint64_t end);
+void berth_hold_add_block(berth_pager *pager, berth_page_hold *hold, uint64_t start, uint64_t end);
 
 /* host/ and managed.c */
 

@@ -4,7 +4,7 @@
 
 #define MOST_SEGMENTS_TO_CUT 48 /* on one page; beyond that, uses count for whole segments */
 #define LOOKS_PER_USE 12        /* more than one, so that the look ahead catches up after a jump */
-#define SMALLER_SHARE 64 /* of the capacity: live bytes that differ by less are the same */
+#define SMALLER_SHARE 64        /* of the capacity: live bytes that differ by less are the same */
 #define SAME_TIME 4             /* predictions this close are not worth ranking pages anew */
 
 static bool is_crowded(const berth_pager *pager, uint64_t address)
@@ -51,7 +51,8 @@ void berth_segment_predict(berth_pager *pager, berth_segment *segment, const ber
     segment->needed_at = twin != NULL && twin->to_next_use != 0 ? now + twin->to_next_use : 0;
     segment->save_from = UINT64_MAX;
     /* A step that is smaller than the last may need no eviction. */
-    uint64_t live_mib = (pager->stats.live_bytes + pager->frames * pager->page_bytes / SMALLER_SHARE) / BERTH_MIB;
+    uint64_t live_mib =
+        (pager->stats.live_bytes + pager->frames * pager->page_bytes / SMALLER_SHARE) / BERTH_MIB;
     if (segment->needed_at != 0 && twin->evicted_kib != 0 && live_mib >= twin->live_mib) {
         /* Among pages of one time, the highest are evicted first. */
         double share = (double)(twin->evicted_kib * BERTH_KIB) / (double)twin->use.bytes;

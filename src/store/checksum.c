@@ -1,7 +1,7 @@
 /* Eight independent lanes, so that it runs at the speed of memory. One core reads memory fastest in
  * several places at once, so it takes a cache line from each of eight parts in turn. Each step is
- * one-to-one in its lane and in its word, so a change to any one word always shows. It is no defence
- * against malice. */
+ * one-to-one in its lane and in its word, so a change to any one word always shows. It is no
+ * defence against malice. */
 #include "store/file.h"
 
 #include <string.h>

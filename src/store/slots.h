@@ -23,7 +23,7 @@ typedef struct berth_child {
 typedef struct berth_slots {
     const char *folder;
     uint64_t slot_bytes, most_slots;
-    berth_file *file; /* the latest of `files`; NULL until a slot is reserved */
+    berth_file *file;  /* the latest of `files`; NULL until a slot is reserved */
     berth_file *files; /* the ancestors' come first */
     size_t file_count;
 

@@ -267,7 +267,8 @@ static void advance(trip *t)
     }
     berth_shard *shard = &errand->dossier->shards.items[t->next_shard++];
     /* A paged frame may be moved while the kernel is still transferring to it. */
-    bool may_go_straight = (errand->address | shard->bytes) % BERTH_SECTOR == 0 && !berth_faults_cover(errand->address);
+    bool may_go_straight = (errand->address | shard->bytes) % BERTH_SECTOR == 0 &&
+                           !berth_faults_cover(errand->address);
     t->flights[slot] = (flight){errand, shard, errand->address,
                                 .is_straight = may_go_straight && is_in_reach(t->mover, errand)};
     errand->address += shard->bytes;

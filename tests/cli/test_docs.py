@@ -6,6 +6,8 @@ import pytest
 from manual import PAGES, ROOT, examples
 
 HEADERS = "".join(path.read_text() for path in (ROOT / "include/berth").glob("*.h"))
+SOURCES = "".join(path.read_text() for path in (ROOT / "python/berth").rglob("*.py"))
+VARIABLES = {"BERTH_SEEDS", *re.findall(r'"(BERTH_\w+)"', SOURCES)}
 # The numbers of examples in C, Python and the shell that other tests run.
 TESTED = {
     **dict.fromkeys(
@@ -14,6 +16,7 @@ TESTED = {
     **dict.fromkeys(["importing", "pytorch", "report"], (0, 1, 1)),
     "README": (1, 1, 3),
     "cuda": (0, 3, 0),
+    "paging": (1, 0, 1),
     "planning": (0, 0, 1),
     "python": (0, 3, 1),
     "swapping": (1, 0, 1),
@@ -37,7 +40,7 @@ def test_links_lead_somewhere(page):
 @each_page
 def test_the_names_are_the_apis(page):
     named = set(re.findall(r"\b(?:berth|BERTH)_\w*[^\W_]\b(?!\*)", PAGES[page].read_text()))
-    assert {name for name in named if not re.search(rf"\b{name}\b", HEADERS)} <= {"BERTH_SEEDS"}
+    assert {name for name in named if not re.search(rf"\b{name}\b", HEADERS)} <= VARIABLES
 
 
 @each_page

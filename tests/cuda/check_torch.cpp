@@ -2,6 +2,7 @@
 #include "stand_in_runtime.h"
 #include "torch_abi.hpp"
 
+#include <ATen/record_function.h>
 #include <torch/csrc/cuda/CUDAPluggableAllocator.h>
 
 #include <type_traits>
@@ -70,6 +71,14 @@ static_assert(offsetof(caching::CheckpointDelta, dataptrs_allocd) ==
               offsetof(ours::pool_change, allocated));
 static_assert(sizeof(caching::AllocatorState) == sizeof(ours::pool_state) &&
               std::has_virtual_destructor_v<caching::AllocatorState>);
+
+static_assert(sizeof(c10::IValue) == sizeof(ours::ivalue));
+static_assert(sizeof(at::ObserverContext) == sizeof(ours::observer_context));
+static_assert(sizeof(at::RecordFunctionCallback) == sizeof(ours::record_function_callback) &&
+              std::is_trivially_copyable_v<at::RecordFunctionCallback>);
+static_assert(size_t(at::RecordScope::FUNCTION) == 0 &&
+              size_t(at::RecordScope::NUM_SCOPES) ==
+                  sizeof(ours::record_function_callback::scopes));
 
 #if CUDART_VERSION / 1000 == 13
 #define AT(field, offset, value) static_assert(offsetof(cudaDeviceProp, field) == (offset));

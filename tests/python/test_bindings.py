@@ -20,7 +20,9 @@ KINDS = {
     "bool": "bool",
     "uint8_t": "u8",
     "const char *": "str",
-    **dict.fromkeys(["uint64_t", "size_t", "berth_buffer", "berth_token", "berth_announcement"], "u64"),
+    **dict.fromkeys(
+        ["uint64_t", "size_t", "berth_buffer", "berth_token", "berth_announcement"], "u64"
+    ),
     **dict.fromkeys(["uint32_t", "berth_tag", "berth_copy_kind", "berth_swap_advice"], "u32"),
     "berth_learning_reason": "u32",
 }
@@ -39,7 +41,15 @@ def test_structs_and_constants_are_the_headers():
     constants = {name: value for name, value in vars(_structs).items() if type(value) is int}
     facts += [f"BERTH_{name} == {value}u" for name, value in constants.items()]
     code = "#include <torch_shim.h>\n" + "".join(f'_Static_assert({f}, "{f}");\n' for f in facts)
-    command = ["cc", "-fsyntax-only", f"-I{ROOT}/include", f"-I{ROOT}/python/native", "-x", "c", "-"]
+    command = [
+        "cc",
+        "-fsyntax-only",
+        f"-I{ROOT}/include",
+        f"-I{ROOT}/python/native",
+        "-x",
+        "c",
+        "-",
+    ]
     done = subprocess.run(command, input=code, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     assert len(facts) > 200

@@ -25,6 +25,11 @@ def test_pytorchs_page(python, tmp_path):
     assert run_in_shell(commands, tmp_path).count("peak live") == 3
 
 
+def test_the_page_on_paging(tmp_path):
+    (tmp_path / "train.py").write_text(MODEL + "model(batch).backward()\noptimizer.step()")
+    assert run_in_shell(examples("paging", "sh")[0], tmp_path).count("pages: peak resident") == 3
+
+
 @pytest.mark.parametrize(
     ("page", "index", "result"),
     [

@@ -45,7 +45,10 @@ void rig_close(rig *r)
 {
     assert_ok(berth_manager_check(r->manager));
     if (r->simulated) {
-        assert_int_equal(sim_stats_of(r->device).held_bytes, stats_of(r).held_bytes);
+        berth_sim_stats sim = sim_stats_of(r->device);
+        berth_paging_stats paging = {.struct_size = sizeof(paging)};
+        assert_ok(berth_manager_get_paging_stats(r->manager, &paging));
+        assert_int_equal(sim.held_bytes + paging.resident_bytes, stats_of(r).held_bytes);
     }
     berth_manager_destroy(r->manager);
     if (r->simulated) {

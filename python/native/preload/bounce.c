@@ -41,7 +41,8 @@ static void give_buffer(char *buffer)
 bool berth_has_paged_part(const struct iovec *parts, size_t count)
 {
     bool found = false;
-    for (size_t i = 0; berth_link.bytes != 0 && parts != NULL && count <= IOV_MAX && i < count; i++) {
+    for (size_t i = 0; berth_link.bytes != 0 && parts != NULL && count <= IOV_MAX && i < count;
+         i++) {
         found |= berth_is_paged(parts[i].iov_base);
     }
     return found;

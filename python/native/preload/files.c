@@ -21,7 +21,8 @@ static ssize_t bounce_read(int descriptor, const struct iovec *parts, int count,
                            int flags)
 {
     struct stat file;
-    bool may_block = fstat(descriptor, &file) != 0 || S_ISFIFO(file.st_mode) || S_ISSOCK(file.st_mode);
+    bool may_block =
+        fstat(descriptor, &file) != 0 || S_ISFIFO(file.st_mode) || S_ISSOCK(file.st_mode);
     berth_transfer transfer = {move_piece, true, may_block, descriptor, flags, offset};
     return berth_bounce(&transfer, parts, (size_t)count);
 }
@@ -58,8 +59,9 @@ BERTH_STAND_IN(ssize_t, pwrite, int descriptor, const void *memory, size_t bytes
 
 BERTH_STAND_IN(ssize_t, readv, int descriptor, const struct iovec *parts, int count)
 {
-    return berth_has_paged_part(parts, (size_t)count) ? bounce_read(descriptor, parts, count, -1, 0)
-                                                      : berth_libc()->readv(descriptor, parts, count);
+    return berth_has_paged_part(parts, (size_t)count)
+               ? bounce_read(descriptor, parts, count, -1, 0)
+               : berth_libc()->readv(descriptor, parts, count);
 }
 
 BERTH_STAND_IN(ssize_t, writev, int descriptor, const struct iovec *parts, int count)

@@ -97,7 +97,8 @@ BERTH_STAND_IN(int, sendmmsg, int socket, struct mmsghdr *messages, unsigned cou
     }
     unsigned done = 0;
     ssize_t moved = 0;
-    while (done < count && (moved = stand_in_sendmsg(socket, &messages[done].msg_hdr, flags)) >= 0) {
+    while (done < count &&
+           (moved = stand_in_sendmsg(socket, &messages[done].msg_hdr, flags)) >= 0) {
         messages[done++].msg_len = (unsigned)moved;
     }
     return done != 0 ? (int)done : -1;
@@ -114,7 +115,8 @@ BERTH_STAND_IN(int, recvmmsg, int socket, struct mmsghdr *messages, unsigned cou
     flags &= ~MSG_WAITFORONE;
     unsigned done = 0;
     ssize_t moved = 0;
-    while (done < count && (moved = stand_in_recvmsg(socket, &messages[done].msg_hdr, flags)) >= 0) {
+    while (done < count &&
+           (moved = stand_in_recvmsg(socket, &messages[done].msg_hdr, flags)) >= 0) {
         messages[done++].msg_len = (unsigned)moved;
         flags |= later_flags;
     }

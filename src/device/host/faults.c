@@ -137,8 +137,8 @@ static void handle(int number, siginfo_t *info, void *context)
     uint64_t address = berth_address(info->si_addr);
     const served *range = info->si_code > 0 ? range_of(address) : NULL;
     berth_fault_kind kind = BERTH_FAULT_READ;
-    bool is_served =
-        range != NULL && find_kind(info, context, &kind) && range->serve(range->user, address, kind);
+    bool is_served = range != NULL && find_kind(info, context, &kind) &&
+                     range->serve(range->user, address, kind);
     errno = error;
     if (!is_served) {
         pass_on(info, context);

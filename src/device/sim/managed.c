@@ -1,7 +1,7 @@
 /* The sim device's managed memory: where each page is, and what it costs to bring it.
  *
- * Any access is legal. One to a page that is on the host takes a fault, and one to a page that is on
- * its way waits for it, so a missing prefetch or fence shows as time. A discard is a write that
+ * Any access is legal. One to a page that is on the host takes a fault, and one to a page that is
+ * on its way waits for it, so a missing prefetch or fence shows as time. A discard is a write that
  * leaves no stamp, so a wrong one shows as a hazard. */
 #include "device/sim/model.h"
 
@@ -58,7 +58,8 @@ static berth_status need_page(berth_sim *sim, uint64_t address, page **out)
 
 bool berth_sim_is_managed(const berth_sim *sim, uint64_t address, uint64_t bytes)
 {
-    return berth_ranges_holding(&sim->managed, address, berth_add_saturating(address, bytes)) != NULL;
+    return berth_ranges_holding(&sim->managed, address, berth_add_saturating(address, bytes)) !=
+           NULL;
 }
 
 uint8_t *berth_sim_managed_data(const berth_sim *sim, uint64_t address, uint64_t *bytes)
@@ -81,8 +82,10 @@ static void move(berth_sim *sim, page *moved, bool to_device, uint64_t *now_ns)
         return;
     }
     if (moved->place == ON_HOST || moved->place == DIRTY) {
-        uint64_t *engine = &sim->engine_end_ns[to_device ? BERTH_COPY_TO_DEVICE : BERTH_COPY_TO_HOST];
-        *now_ns = *engine = berth_max(*now_ns, *engine) + page_bytes(sim) / BERTH_SIM_BUS_BYTES_PER_NS;
+        uint64_t *engine =
+            &sim->engine_end_ns[to_device ? BERTH_COPY_TO_DEVICE : BERTH_COPY_TO_HOST];
+        *now_ns = *engine =
+            berth_max(*now_ns, *engine) + page_bytes(sim) / BERTH_SIM_BUS_BYTES_PER_NS;
     }
     moved->place = !to_device ? ON_HOST : moved->place == ON_HOST ? CLEAN : DIRTY;
     moved->ready_ns = *now_ns;
@@ -144,8 +147,8 @@ berth_status berth_sim_discard(berth_sim *sim, void *stream, void *address, uint
     berth_sim_stream *queue = NULL;
     BERTH_TRY(begin(sim, stream, address, bytes, "discard", &queue));
     uint64_t start = berth_address(address);
-    for (uint64_t at = berth_round_up(start, page_bytes(sim)); at + page_bytes(sim) <= start + bytes;
-         at += page_bytes(sim)) {
+    for (uint64_t at = berth_round_up(start, page_bytes(sim));
+         at + page_bytes(sim) <= start + bytes; at += page_bytes(sim)) {
         page *emptied = find_page(sim, at);
         if (emptied != NULL) {
             sim->stats.managed_resident_bytes -= emptied->place >= CLEAN ? page_bytes(sim) : 0;

@@ -306,7 +306,8 @@ berth_status berth_sim_managed_free(berth_sim *sim, void *address, uint64_t byte
 {
     berth_range *range = find_exactly(&sim->managed, address, bytes);
     if (range == NULL) {
-        return berth_sim_hazard(sim, "free of %p, which is no managed memory of that size", address);
+        return berth_sim_hazard(sim, "free of %p, which is no managed memory of that size",
+                                address);
     }
     BERTH_TRY(berth_sim_shadow_leave(sim, range->start, bytes, 0, "free"));
     berth_sim_managed_forget(sim, range);

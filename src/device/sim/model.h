@@ -68,7 +68,7 @@ typedef struct berth_sim {
     uint64_t next_address, next_handle;
     berth_ranges reservations, mappings, pinned, managed;
     berth_map managed_pages; /* by address: those that have been touched or moved */
-    berth_map handles; /* to berth_sim_memory */
+    berth_map handles;       /* to berth_sim_memory */
     berth_ranges shadow;
 
     BERTH_ARRAY(berth_sim_stream *) streams; /* the first is the NULL stream */

@@ -255,7 +255,7 @@ berth_status berth_sim_fence_query(berth_sim *sim, void *fence, bool *done)
 }
 
 berth_status berth_sim_begin(berth_sim *sim, void *native, uint64_t ns, uint64_t *engine_end_ns,
-                          berth_sim_stream **out)
+                             berth_sim_stream **out)
 {
     BERTH_TRY(berth_sim_find_stream(sim, native, out));
     berth_sim_stream *stream = *out;
@@ -312,9 +312,9 @@ berth_status berth_sim_copy(berth_sim *sim, void *stream, berth_copy_kind kind, 
     BERTH_TRY(berth_sim_find_stream(sim, stream, &queue));
     BERTH_TRY(berth_sim_managed_touch(sim, queue, from, bytes, false));
     BERTH_TRY(berth_sim_managed_touch(sim, queue, to, bytes, true));
-    BERTH_TRY(berth_sim_begin(sim, stream,
-                    transfer_ns(bytes, on_bus ? BERTH_SIM_BUS_BYTES_PER_NS : DEVICE_BYTES_PER_NS),
-                    on_bus ? &sim->engine_end_ns[kind] : NULL, &queue));
+    BERTH_TRY(berth_sim_begin(
+        sim, stream, transfer_ns(bytes, on_bus ? BERTH_SIM_BUS_BYTES_PER_NS : DEVICE_BYTES_PER_NS),
+        on_bus ? &sim->engine_end_ns[kind] : NULL, &queue));
 
     bool source_watched = is_watched(sim, queue, from, bytes, kind != BERTH_COPY_TO_DEVICE);
     if (source_watched) {
@@ -376,8 +376,10 @@ berth_status berth_sim_kernel(berth_sim *sim, void *stream, uint64_t duration_ns
     }
     berth_sim_stream *queue = NULL;
     BERTH_TRY(berth_sim_find_stream(sim, stream, &queue));
-    for (const berth_sim_access *access = accesses; count != 0 && access < accesses + count; access++) {
-        BERTH_TRY(berth_sim_managed_touch(sim, queue, access->address, access->bytes, access->stamp != 0));
+    for (const berth_sim_access *access = accesses; count != 0 && access < accesses + count;
+         access++) {
+        BERTH_TRY(berth_sim_managed_touch(sim, queue, access->address, access->bytes,
+                                          access->stamp != 0));
     }
     BERTH_TRY(berth_sim_begin(sim, stream, duration_ns, NULL, &queue));
     sim->stats.kernel_end_ns = berth_max(sim->stats.kernel_end_ns, queue->end_ns);

@@ -148,7 +148,7 @@ static void host_vacate(berth_pager *pager, berth_page *page)
 }
 
 /* Unless the run is pinned, the workers load it, and a thread that gets ahead of them faults. */
-static berth_status host_bring(berth_pager *pager, const berth_hold *hold,
+static berth_status host_bring(berth_pager *pager, const berth_page_hold *hold,
                                const berth_page_run *run)
 {
     if (hold->runs == run) {
@@ -249,7 +249,8 @@ static berth_status host_open(berth_pager *pager)
     if (pager->disk_quota_bytes != UINT64_MAX) {
         most_slots = berth_min(most_slots, pager->disk_quota_bytes / pager->page_bytes);
     }
-    BERTH_TRY(berth_slots_open(&host->slots, pager->options.swap_dir, pager->page_bytes, most_slots));
+    BERTH_TRY(
+        berth_slots_open(&host->slots, pager->options.swap_dir, pager->page_bytes, most_slots));
     BERTH_TRY(berth_limit_open(pager));
     BERTH_TRY(berth_fork_hook_add(&host->fork_hook));
     return berth_faults_serve(pager->start, pager->start + pager->page_count * pager->page_bytes,

@@ -1,10 +1,10 @@
 /* Serving faults, and learning from them.
  *
  * A fault on a page that no announcement holds is logged as a use. The page is then recent, and
- * cannot leave while its thread is likely to be on it. After that it is watched: it loses its access
- * though it is resident, so that its next use shows too. Without that, the pages that stay would
- * seem unused, and a cyclic scan would read everything. A program that jumps between resident pages
- * would fault all the time, so watches are allowed only in proportion to loads. */
+ * cannot leave while its thread is likely to be on it. After that it is watched: it loses its
+ * access though it is resident, so that its next use shows too. Without that, the pages that stay
+ * would seem unused, and a cyclic scan would read everything. A program that jumps between resident
+ * pages would fault all the time, so watches are allowed only in proportion to loads. */
 #include "base/thread.h"
 #include "page/host/host.h"
 
@@ -98,7 +98,8 @@ static void expect_head(berth_pager *pager, uint64_t reached, berth_range block)
 {
     const berth_segment *head = berth_segment_in(pager, block.start, block.end);
     if (head->used_at == head->block && head->range.end <= reached) {
-        expect_and_watch(pager, block.start, head->range.end, (block.end - reached) / pager->page_bytes);
+        expect_and_watch(pager, block.start, head->range.end,
+                         (block.end - reached) / pager->page_bytes);
     }
 }
 
@@ -150,7 +151,8 @@ static int serve(berth_pager *pager, berth_page *page, uint64_t address, berth_f
         uint64_t first = berth_page_start(pager, page);
         /* Vector code may read a little past its block. */
         learn(pager, page,
-              segment != NULL ? segment : berth_segment_in(pager, first, first + pager->page_bytes));
+              segment != NULL ? segment
+                              : berth_segment_in(pager, first, first + pager->page_bytes));
         berth_workers_wake(pager);
     }
     /* The program may have changed the access itself, so it is set whatever it is thought to be. */

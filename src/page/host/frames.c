@@ -32,8 +32,7 @@ static int blank(const berth_pager *pager, uint64_t address)
 static int move(const berth_pager *pager, uint64_t from, uint64_t to)
 {
     return mremap(berth_pointer(from), pager->page_bytes, pager->page_bytes,
-                  MREMAP_MAYMOVE | MREMAP_FIXED | MREMAP_DONTUNMAP,
-                  berth_pointer(to)) != MAP_FAILED
+                  MREMAP_MAYMOVE | MREMAP_FIXED | MREMAP_DONTUNMAP, berth_pointer(to)) != MAP_FAILED
                ? 0
                : errno;
 }

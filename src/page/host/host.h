@@ -49,9 +49,10 @@ typedef struct berth_process_limit {
     uint64_t expected_bytes; /* and what that is about to become, until `expected_until_ns` */
     uint64_t expected_until_ns;
     uint64_t system_bytes; /* what the system leaves the process, as last measured */
-    uint64_t file_bytes, least_file_bytes; /* of mapped files: as last measured, and since a page-out */
-    uint64_t mapping_margin_bytes; /* 0 until the program has been seen to read such files */
-    berth_queue sparse;    /* the pages whose frames may be sparse */
+    uint64_t file_bytes,
+        least_file_bytes;             /* of mapped files: as last measured, and since a page-out */
+    uint64_t reads_mappings_until_ns; /* the program is taken to go on reading such files */
+    berth_queue sparse;               /* the pages whose frames may be sparse */
 } berth_process_limit;
 
 typedef struct berth_host_pages {
@@ -97,8 +98,8 @@ berth_status berth_frames_open(berth_pager *pager);
 void berth_frames_close(berth_pager *pager);
 /* Gives a resident page the access that its state and its watch call for. */
 int berth_frame_protect(berth_pager *pager, berth_page *page);
-/* Takes the frame of an idle or a clean page, and maps it, writable, at the address `to`. An address
- * of 0 gives it back to the system. */
+/* Takes the frame of an idle or a clean page, and maps it, writable, at the address `to`. An
+ * address of 0 gives it back to the system. */
 int berth_frame_take(berth_pager *pager, berth_page *from, berth_page *heir, uint64_t to);
 /* Maps a new frame of zeros at `to`, for `heir`. */
 int berth_frame_make(berth_pager *pager, berth_page *heir, uint64_t to);

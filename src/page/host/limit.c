@@ -18,10 +18,11 @@
 #define MAPPED_SHARE 16 /* of the limit, which mapped files may gain before they are paged out */
 #define LEAST_PAGED_OUT (8 * BERTH_MIB)
 #define MOST_MAPPING_MARGIN (128 * BERTH_MIB)
+#define MAPPING_MARGIN_NS UINT64_C(3000000000)
 #define EXPECTATION_NS 1000000000
 
-/* A process leaves the system a share of its memory, and a share of the process's own. By the second,
- * larger processes give way first, and those that all want more end up alike. */
+/* A process leaves the system a share of its memory, and a share of the process's own. By the
+ * second, larger processes give way first, and those that all want more end up alike. */
 #define HEADROOM_BYTES (64 * BERTH_MIB)
 #define HEADROOM_SHARE 32
 #define OWN_HEADROOM_SHARE 16
@@ -119,7 +120,12 @@ static uint64_t frames_left(berth_pager *pager, bool is_exact)
     }
     uint64_t most = pager->options.process_limit_bytes;
     most = berth_min(most != 0 ? most : UINT64_MAX, limit->system_bytes);
-    uint64_t others = berth_max(limit->other_bytes, limit->expected_bytes) + MARGIN_BYTES + limit->mapping_margin_bytes;
+    uint64_t others = berth_max(limit->other_bytes, limit->expected_bytes) + MARGIN_BYTES;
+    /* A scan of a mapped file takes memory as fast as the page cache can map it. */
+    if (berth_now_ns() < limit->reads_mappings_until_ns) {
+        others +=
+            berth_min(2 * pager->options.process_limit_bytes / MAPPED_SHARE, MOST_MAPPING_MARGIN);
+    }
     return berth_min(berth_excess(most, others) / pager->page_bytes, BERTH_NO_FRAME_LIMIT);
 }
 
@@ -168,9 +174,8 @@ static void page_out_mappings(berth_pager *pager)
     pthread_mutex_lock(&pager->lock);
     berth_process_limit *limit = &pager->host->limit;
     limit->least_file_bytes = left;
-    /* A scan of a mapped file takes memory as fast as the page cache can map it. */
     if (left + LEAST_PAGED_OUT < limit->file_bytes) {
-        limit->mapping_margin_bytes = berth_min(2 * pager->options.process_limit_bytes / MAPPED_SHARE, MOST_MAPPING_MARGIN);
+        limit->reads_mappings_until_ns = berth_now_ns() + MAPPING_MARGIN_NS;
     }
 }
 
@@ -189,8 +194,8 @@ static void *follow(void *argument)
         adjust(pager);
         berth_notices_send(pager);
         uint64_t room = berth_excess(pager->process_frames, pager->resident) * pager->page_bytes;
-        uint64_t until = berth_now_ns() + berth_min(LEAST_PAUSE_NS + room / FASTEST_BYTES_PER_NS,
-                                                    MOST_PAUSE_NS);
+        uint64_t until =
+            berth_now_ns() + berth_min(LEAST_PAUSE_NS + room / FASTEST_BYTES_PER_NS, MOST_PAUSE_NS);
         struct timespec deadline = {(time_t)(until / 1000000000), (long)(until % 1000000000)};
         if (!pager->host->is_closing) {
             pthread_cond_timedwait(&limit->wake, &pager->lock, &deadline);

@@ -80,7 +80,8 @@ void berth_system_measure(const berth_system *system, uint64_t *total_bytes, uin
     for (size_t i = 0; i < system->count; i++) {
         const char *folder = system->folders[i];
         uint64_t limit = limit_of(system, folder);
-        uint64_t used = read_number(folder, is_old ? "/memory.usage_in_bytes" : "/memory.current", 0);
+        uint64_t used =
+            read_number(folder, is_old ? "/memory.usage_in_bytes" : "/memory.current", 0);
         /* The page cache counts as used. The kernel can drop it, unless it is dirty or mapped. */
         read_text(folder, "/memory.stat", text);
         uint64_t cache =

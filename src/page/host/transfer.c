@@ -66,7 +66,8 @@ void berth_page_dirty(berth_pager *pager, berth_page *page)
     page->is_zero = false;
     berth_page_become(pager, page, BERTH_PAGE_DIRTY);
     if (was_borrowed) {
-        berth_disk_reserve(pager, pager->frames, 0); /* if that fails, the next allocation says so */
+        berth_disk_reserve(pager, pager->frames,
+                           0); /* if that fails, the next allocation says so */
     }
 }
 
@@ -89,7 +90,7 @@ static void end_transfer(berth_pager *pager, berth_page *page, bool has_copy)
     }
     page->is_watched &= !page->was_freed && page->holds == 0 && !page->is_recent;
     berth_page_become(pager, page,
-                      page->live_bytes == 0         ? BERTH_PAGE_IDLE
+                      page->live_bytes == 0          ? BERTH_PAGE_IDLE
                       : page->was_freed || !has_copy ? BERTH_PAGE_DIRTY
                                                      : BERTH_PAGE_CLEAN);
     page->was_freed = false;
@@ -176,8 +177,8 @@ int berth_page_save(berth_pager *pager, berth_page *page)
         berth_tamper tamper = host->tamper;
         bool is_zero = false;
         pthread_mutex_unlock(&pager->lock);
-        error = error != 0 ? error
-                           : write_copy(&copy, berth_page_start(pager, page), tamper, &is_zero);
+        error =
+            error != 0 ? error : write_copy(&copy, berth_page_start(pager, page), tamper, &is_zero);
         pthread_mutex_lock(&pager->lock);
         page->copy = copy;
         if (is_zero) {
@@ -394,7 +395,10 @@ int berth_pages_shrink_to(berth_pager *pager, uint64_t frames)
 {
     bool is_stuck = false;
     int error = 0;
-    while (pager->resident > frames && !is_stuck && error == 0 && !pager->host->is_closing) {
+    /* Other threads' faults could bring pages back for ever. */
+    uint64_t owed = berth_excess(pager->resident, frames);
+    while (owed != 0 && pager->resident > frames && !is_stuck && error == 0 &&
+           !pager->host->is_closing) {
         berth_page *donor = NULL;
         if (pager->host->is_forking) {
             await_transfer(pager);
@@ -405,6 +409,7 @@ int berth_pages_shrink_to(berth_pager *pager, uint64_t frames)
             pager->host->saves_owed += donor->is_saved_early;
             end_early_save(pager->host, donor);
             error = berth_frame_take(pager, donor, NULL, 0);
+            owed--;
         }
     }
     return error;

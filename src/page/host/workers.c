@@ -19,7 +19,8 @@ static job next_job(berth_pager *pager)
     if (host->is_forking) {
         return (job){0};
     }
-    berth_page *page = pager->resident > pager->frames && !host->saves_fail ? berth_policy_victim(pager) : NULL;
+    berth_page *page =
+        pager->resident > pager->frames && !host->saves_fail ? berth_policy_victim(pager) : NULL;
     if (page != NULL && page->state != BERTH_PAGE_SAVING) {
         return (job){page, JOB_SHRINK};
     }
@@ -41,10 +42,10 @@ static job next_job(berth_pager *pager)
     if (page != NULL) {
         return (job){page, JOB_SAVE};
     }
-    page = (host->saves_owed != 0 || awaits_save) &&
-                   host->saved_early < berth_policy_window(pager) / 2
-               ? berth_policy_farthest(pager, true)
-               : NULL;
+    page =
+        (host->saves_owed != 0 || awaits_save) && host->saved_early < berth_policy_window(pager) / 2
+            ? berth_policy_farthest(pager, true)
+            : NULL;
     return (job){page != NULL && berth_policy_is_near_victim(pager, page) ? page : NULL,
                  JOB_SAVE_EARLY};
 }

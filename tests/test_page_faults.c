@@ -1,0 +1,198 @@
+/* Paging on the host beside its surroundings: users' files, forks, other handlers of SIGSEGV, and a
+ * disk that fails. */
+#include "support/paging.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#define FRAMES 48
+#define BYTES (100 * PAGE + 1000)
+
+static char path[] = "/var/tmp/berth-test-XXXXXX";
+
+static void write_file(uint64_t seed)
+{
+    static uint64_t words[BYTES / 8];
+    fill_words(words, BYTES, seed);
+    int file = open(path, O_WRONLY | O_CREAT, 0600);
+    assert_int_equal(write(file, words, BYTES), BYTES);
+    futimens(file, (struct timespec[]){{(time_t)seed}, {(time_t)seed}}); /* the clock is coarse */
+    close(file);
+}
+
+static char *map_file(const rig *r)
+{
+    void *block = NULL;
+    assert_ok(berth_alloc_from_file(r->manager, path, 0, BYTES, NULL, &block));
+    return block;
+}
+
+TEST(a_files_pages_are_written_only_once_they_change_and_never_to_the_file)
+{
+    rig r = rig_paging(FRAMES, NULL);
+    write_file(1);
+    char *block = map_file(&r);
+    assert_true(has_words(block, BYTES, 1) && has_words(block, BYTES, 1));
+    assert_int_equal(paging_of(&r).written_bytes + paging_of(&r).disk_bytes, 0);
+    fill_words(block, 3 * PAGE, 2);
+    assert_ok(berth_paging_evict(r.manager, 0));
+    assert_int_equal(paging_of(&r).written_bytes, 3 * PAGE);
+    assert_true(has_words(block, 3 * PAGE, 2));
+    char *again = map_file(&r);
+    unlink(path);
+    write_file(3);
+    assert_true(has_words(again, BYTES, 1));
+    void *other = NULL;
+    assert_fails(berth_alloc_from_file(r.manager, path, 4096, BYTES, NULL, &other),
+                 BERTH_ERR_ARGUMENT, "has 6554600 bytes");
+    assert_fails(berth_alloc_from_file(r.manager, path, 1, 1, NULL, &other), BERTH_ERR_ARGUMENT,
+                 "multiple");
+    assert_fails(berth_alloc_from_file(r.manager, "/var/tmp", 0, 1, NULL, &other), BERTH_ERR_IO,
+                 "no plain file");
+    assert_ok(berth_free(r.manager, block));
+    rig_close(&r);
+}
+
+static int read_changed_file(void *was_read)
+{
+    rig r = rig_paging(FRAMES, NULL);
+    write_file(1);
+    char *block = map_file(&r);
+    if (*(bool *)was_read && !has_words(block, BYTES, 1)) {
+        return 1;
+    }
+    write_file(2);
+    return has_words(block, BYTES, 1);
+}
+
+TEST(a_file_that_is_written_to_gives_an_error_and_not_other_bytes)
+{
+    for (int was_read = 0; was_read < 2; was_read++) {
+        ending end = in_child(read_changed_file, &(bool){was_read});
+        assert_int_equal(end.status, STATUS_OF_FAILED_FAULT);
+        assert_non_null(strstr(end.output, path));
+        assert_non_null(strstr(end.output, "was written to"));
+    }
+}
+
+TEST(a_child_sees_the_memory_as_at_the_fork_and_pages_by_itself)
+{
+    rig r = rig_paging(FRAMES, NULL);
+    char *block = alloc_filled(&r, BYTES, 1);
+    int go[2];
+    assert_int_equal(pipe(go), 0);
+    pid_t child = fork();
+    if (child == 0) {
+        bool is_right = read(go[0], &(char){0}, 1) == 1 && has_words(block, BYTES, 1);
+        fill_words(block, BYTES, 7);
+        _exit(!(is_right && has_words(block, BYTES, 7)));
+    }
+    for (uint64_t seed = 2; seed < 6; seed++) {
+        fill_words(block, BYTES, seed);
+    }
+    assert_int_equal(write(go[1], "", 1), 1);
+    int status = -1;
+    waitpid(child, &status, 0);
+    assert_int_equal(status, 0);
+    assert_true(has_words(block, BYTES, 5));
+    /* The slots that were kept for the child serve again. */
+    uint64_t disk_bytes = paging_of(&r).disk_bytes;
+    fill_words(alloc_on(&r, 30 * PAGE, NULL), 30 * PAGE, 6);
+    assert_int_equal(paging_of(&r).disk_bytes, disk_bytes);
+    close(go[0]);
+    close(go[1]);
+    rig_close(&r);
+}
+
+static char *volatile kept;
+
+static void exit_if_memory_is_whole(int number)
+{
+    _exit(has_words(kept, BYTES, 1) ? number : 0);
+}
+
+typedef enum handler { NO_HANDLER, SET_BEFORE, CHAINED } handler;
+
+static int touch_unmapped(void *kind)
+{
+    signal(SIGSEGV, *(handler *)kind == SET_BEFORE ? exit_if_memory_is_whole : SIG_DFL);
+    rig r = rig_paging(FRAMES, NULL);
+    if (*(handler *)kind == CHAINED) {
+        berth_paging_chain(&(struct sigaction){.sa_handler = exit_if_memory_is_whole}, NULL);
+    }
+    kept = alloc_filled(&r, BYTES, 1);
+    return kept[1000 * PAGE];
+}
+
+TEST(a_real_fault_reaches_the_programs_handler_or_ends_it)
+{
+    assert_int_equal(in_child(touch_unmapped, &(handler){NO_HANDLER}).status, 128 + SIGSEGV);
+    assert_int_equal(in_child(touch_unmapped, &(handler){SET_BEFORE}).status, SIGSEGV);
+    assert_int_equal(in_child(touch_unmapped, &(handler){CHAINED}).status, SIGSEGV);
+}
+
+TEST(the_handler_is_there_only_while_a_manager_pages)
+{
+    struct sigaction actions[3];
+    sigaction(SIGSEGV, NULL, &actions[0]);
+    rig r = rig_paging(FRAMES, NULL);
+    sigaction(SIGSEGV, NULL, &actions[1]);
+    rig_close(&r);
+    sigaction(SIGSEGV, NULL, &actions[2]);
+    assert_true(actions[0].sa_handler != actions[1].sa_handler);
+    assert_true(actions[0].sa_handler == actions[2].sa_handler);
+}
+
+typedef enum damage { FAILED_READS, FAILED_WRITES, MISPLACED_READS, LOST_WRITES } damage;
+
+static int damage_all(void *user, berth_io_request *request)
+{
+    damage kind = *(damage *)user;
+    if (request->writes != (kind == FAILED_WRITES || kind == LOST_WRITES)) {
+        return 0;
+    }
+    request->offset ^= PAGE;
+    return kind == FAILED_READS || kind == FAILED_WRITES ? EIO : 0;
+}
+
+static int use_damaged_disk(void *kind)
+{
+    rig r = rig_paging(FRAMES, NULL);
+    tamper_with(&r, damage_all, kind);
+    return has_words(alloc_filled(&r, BYTES, 1), BYTES, 1);
+}
+
+TEST(a_fault_that_cannot_be_served_goes_to_the_users_function)
+{
+    static const char *const causes[] = {
+        "cannot be read from the swap file in /var/tmp: Input/output error",
+        "cannot take another page: Input/output error", "not those that were written",
+        "not those that were written"};
+    for (damage kind = FAILED_READS; kind <= LOST_WRITES; kind++) {
+        ending end = in_child(use_damaged_disk, &kind);
+        assert_int_equal(end.status, STATUS_OF_FAILED_FAULT);
+        assert_non_null(strstr(end.output, causes[kind]));
+    }
+}
+
+int main(void)
+{
+    close(mkstemp(path));
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_files_pages_are_written_only_once_they_change_and_never_to_the_file),
+        cmocka_unit_test(a_file_that_is_written_to_gives_an_error_and_not_other_bytes),
+        cmocka_unit_test(a_child_sees_the_memory_as_at_the_fork_and_pages_by_itself),
+        cmocka_unit_test(a_real_fault_reaches_the_programs_handler_or_ends_it),
+        cmocka_unit_test(the_handler_is_there_only_while_a_manager_pages),
+        cmocka_unit_test(a_fault_that_cannot_be_served_goes_to_the_users_function),
+    };
+    int failed = cmocka_run_group_tests(tests, NULL, NULL);
+    unlink(path);
+    return failed;
+}
