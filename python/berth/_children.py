@@ -1,4 +1,4 @@
-"""What `berth run` sets in the environment: for its own second start, and for the script's children."""
+"""What `berth run` sets in the environment: for its own restart, and for the script's children."""
 
 from __future__ import annotations
 

@@ -10,6 +10,7 @@ import importlib.machinery
 import os
 import runpy
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -58,6 +59,19 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _serve_once_imported(package: str, serve: Callable[[], None]) -> None:
+    """The script may import the package by way of Berth's module for it, which must finish first."""
+    waiting = [serve]
+
+    def serve_if_ready() -> None:
+        own = sys.modules.get(f"berth.{package}")
+        if waiting and (own is None or hasattr(own, "install")):
+            waiting.pop()()
+
+    after_import(f"berth.{package}", serve_if_ready)
+    after_import(package, serve_if_ready)
+
+
 class Run:
     """It starts on the host, and moves to the cards if torch turns out to have one."""
 
@@ -76,10 +90,10 @@ class Run:
             _paging.enable(capacity=options.capacity, memory=options.memory, folder=self.swap_dir)
         self.recorder = None if self.trace is None else _process.record(self.trace)
         self.is_on_cards = False
-        after_import("numpy", lambda: importlib.import_module("berth.numpy").install())
-        after_import("torch", self.serve_torch)
+        _serve_once_imported("numpy", lambda: importlib.import_module("berth.numpy").install())
+        _serve_once_imported("torch", self.serve_torch)
         if options.device != "cpu":
-            after_import("cupy", self.serve_cupy)
+            _serve_once_imported("cupy", self.serve_cupy)
         atexit.register(self.sum_up)
         Run.latest = self
 

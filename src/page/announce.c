@@ -112,6 +112,22 @@ void berth_hold_add_block(berth_pager *pager, berth_page_hold *hold, uint64_t st
     stream_run(pager, &wanted);
 }
 
+bool berth_holds_drop_longest_run(berth_pager *pager)
+{
+    berth_page_run **longest = NULL;
+    uint32_t most = 0;
+    for (berth_page_hold *hold = pager->holds; hold != NULL; hold = hold->next) {
+        for (berth_page_run **link = &hold->runs; !hold->pins && *link != NULL; link = &(*link)->next) {
+            longest = (*link)->end - (*link)->first > most ? link : longest;
+            most = (*longest)->end - (*longest)->first;
+        }
+    }
+    if (longest != NULL) {
+        drop_run(pager, longest);
+    }
+    return longest != NULL;
+}
+
 static void close_hold(berth_pager *pager, berth_page_hold *hold)
 {
     while (hold->runs != NULL) {

@@ -303,6 +303,8 @@ void berth_policy_note_eviction(berth_pager *pager, berth_page *page);
 
 /* The thread's latest announcement that is open, or NULL. */
 berth_page_hold *berth_hold_of_thread(const berth_pager *pager);
+/* Lets the pages of one operand be evicted after all. False if only pins hold pages. */
+bool berth_holds_drop_longest_run(berth_pager *pager);
 /* Ends the announcements of all threads but this one. */
 void berth_holds_close_others(berth_pager *pager);
 /* Adds a new block to the hold. */

@@ -1,4 +1,4 @@
-"""Puts Berth under a Python process that a script starts: `berth run` adds this folder to PYTHONPATH.
+"""Puts Berth under a Python process that a script starts. `berth run` adds this to PYTHONPATH.
 
 Any Python may get here, also one that is too old for Berth, or has no Berth installed.
 """

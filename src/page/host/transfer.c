@@ -343,7 +343,10 @@ int berth_page_fetch(berth_pager *pager, berth_page *page, bool is_needed)
             return 0;
         }
     }
-    /* Pages that are held or recent cannot leave, and the frames that they take are lent. Beyond
+    if (is_stuck && is_needed && error == 0 && berth_holds_drop_longest_run(pager)) {
+        return 0;
+    }
+    /* Pages that are pinned or recent cannot leave, and the frames that they take are lent. Beyond
      * those, a page that cannot be saved is a failure. */
     uint64_t most = pager->frames + pager->held_pages + host->recent_count + BERTH_SIDE_PAGES / 8;
     if (is_stuck && (!is_needed || (error != 0 && pager->resident >= most))) {
