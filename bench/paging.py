@@ -75,11 +75,10 @@ class Bench:
         ]
         curve += [own for _, own in pairs]
         ways = [stock, checkpointing, offload, faults, *curve]
-        for turn in range(rounds):
-            for way in ways:
-                if len(way.runs) == turn:
-                    way.run(MODEL, 3, 3)
-        self.tabulate(f"GPT-2, 1,024 tokens a step: the median of {rounds} runs", ways)
+        for way in [faults, *curve, *[stock, quarter] * (rounds - 1)]:
+            way.run(MODEL, 3, 3)
+        title = f"GPT-2, 1,024 tokens a step; stock and the quarter are medians of {rounds} runs"
+        self.tabulate(title, ways)
         draw(picture, stock, curve, [checkpointing, offload, faults])
         time, traffic = self.modelled(quarter) / stock.figure("step"), quarter.figure("traffic")
         return [
@@ -106,7 +105,7 @@ class Bench:
         """Under the smaller capacity the operators give hints, though nothing has to leave."""
         plain = self.berth("without --swap")
         ways = [self.berth("--swap", "--swap"), self.berth("hints", "--swap", "--capacity=480MiB")]
-        race("gpt2", [plain, *ways], 3 * rounds, 5, 16)
+        race("gpt2", [plain, *ways], rounds + 2, 5, 16)
         if any(way.figure("traffic") > MIB for way in ways):
             sys.exit("a program that should fit has swapped")
         return [
@@ -171,7 +170,7 @@ def main() -> int:
     parser.add_argument("parts", nargs="*", help="training, inference, overhead, and else large")
     parser.add_argument("--folder", type=Path, default=Path("/var/tmp"))
     parser.add_argument("--picture", type=Path, default=ROOT / "build/paging.svg")
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     bench = Bench(args.folder)
     parts = {

@@ -131,6 +131,21 @@ TEST(disk_is_reserved_for_the_excess_and_a_full_one_refuses_an_allocation)
     rig_close(&r);
 }
 
+TEST(a_disk_with_no_slot_to_spare_takes_no_writes_for_nothing)
+{
+    rig r = rig_on("host", MANAGER(.capacity_bytes = FRAMES * PAGE, .disk_quota_bytes = 34 * PAGE));
+    assert_ok(berth_paging_enable(r.manager, PAGING()));
+    char *block = alloc_on(&r, (FRAMES + 32) * PAGE, NULL);
+    for (uint64_t seed = 0; seed < 10; seed++) {
+        fill_words(block, (FRAMES + 32) * PAGE, seed);
+    }
+    assert_true(paging_of(&r).written_bytes < 10 * (FRAMES + 32) * PAGE);
+    berth_announcement made = announce(&r, (berth_operand){block, UINT64_MAX}, 0, NULL, 0);
+    assert_true(has_words(block, (FRAMES + 32) * PAGE, 9));
+    assert_ok(berth_announce_end(r.manager, made));
+    rig_close(&r);
+}
+
 TEST(the_capacity_can_change_and_covers_what_is_not_paged)
 {
     rig r = rig_paging(4 * FRAMES, NULL);
@@ -265,6 +280,7 @@ int main(void)
         cmocka_unit_test(a_cyclic_scan_with_no_hints_reads_about_its_excess),
         cmocka_unit_test(a_system_call_can_take_a_pinned_range),
         cmocka_unit_test(disk_is_reserved_for_the_excess_and_a_full_one_refuses_an_allocation),
+        cmocka_unit_test(a_disk_with_no_slot_to_spare_takes_no_writes_for_nothing),
         cmocka_unit_test(the_capacity_can_change_and_covers_what_is_not_paged),
         cmocka_unit_test(many_small_blocks_are_paged_too),
         cmocka_unit_test(a_host_that_runs_ahead_of_its_stream_does_not_fill_the_disk),

@@ -181,6 +181,29 @@ TEST(a_fault_that_cannot_be_served_goes_to_the_users_function)
     }
 }
 
+static int take_over_descriptors(void *unused)
+{
+    (void)unused;
+    rig r = rig_paging(FRAMES, NULL);
+    char *block = alloc_filled(&r, BYTES, 1);
+    assert_ok(berth_paging_evict(r.manager, 0));
+    int own = open(path, O_RDWR | O_TRUNC);
+    for (int number = own + 1; number < 1000; number++) {
+        dup2(own, number);
+    }
+    fill_words(block, BYTES, 2);
+    return 0;
+}
+
+TEST(a_file_that_takes_the_swap_files_descriptor_is_left_alone)
+{
+    ending end = in_child(take_over_descriptors, NULL);
+    assert_int_equal(end.status, STATUS_OF_FAILED_FAULT);
+    assert_non_null(strstr(end.output, "has closed Berth's descriptor"));
+    struct stat file;
+    assert_true(stat(path, &file) == 0 && file.st_size == 0);
+}
+
 int main(void)
 {
     close(mkstemp(path));
@@ -190,6 +213,7 @@ int main(void)
         cmocka_unit_test(a_child_sees_the_memory_as_at_the_fork_and_pages_by_itself),
         cmocka_unit_test(a_real_fault_reaches_the_programs_handler_or_ends_it),
         cmocka_unit_test(the_handler_is_there_only_while_a_manager_pages),
+        cmocka_unit_test(a_file_that_takes_the_swap_files_descriptor_is_left_alone),
         cmocka_unit_test(a_fault_that_cannot_be_served_goes_to_the_users_function),
     };
     int failed = cmocka_run_group_tests(tests, NULL, NULL);

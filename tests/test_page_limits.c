@@ -32,6 +32,7 @@ static void assert_system_has(uint64_t total_mib, uint64_t free_mib)
     uint64_t left = 0;
     berth_system_open(&system, root);
     berth_system_measure(&system, &total, &left);
+    berth_system_close(&system);
     assert_int_equal(total, total_mib * MIB);
     assert_int_equal(left, free_mib * MIB);
 }

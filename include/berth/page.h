@@ -6,8 +6,10 @@
  *
  * On the host, pages go to a file in the manager's `swap_dir`, and a handler of SIGSEGV serves the
  * accesses. So a thread must not block that signal, a handler of the program's own is set before
- * paging or through berth_paging_chain(), and a system call gets only ranges that are pinned. On a
- * device with managed memory, pages go to the host, and the driver serves the accesses.
+ * paging or through berth_paging_chain(), and a system call gets only ranges that are pinned. A
+ * thread whose kernels keep data below the stack pointer, as some of oneDNN's do, needs
+ * sigaltstack(). On a device with managed memory, pages go to the host, and the driver serves the
+ * accesses.
  *
  * Every call is thread-safe. */
 #ifndef BERTH_PAGE_H
@@ -19,8 +21,9 @@ typedef enum berth_paging_notice {
     /* An access cannot be served. The function should end the process or leave by siglongjmp(): if
      * it returns, the access is a segmentation fault. */
     BERTH_PAGING_FAILED = 1,
-    BERTH_PAGING_STARTED = 2,     /* once: the first page has left */
-    BERTH_PAGING_MOSTLY_WAITS = 3 /* once: the program has waited for most of twenty seconds */
+    BERTH_PAGING_STARTED = 2,      /* once: the first page has left */
+    BERTH_PAGING_MOSTLY_WAITS = 3, /* once: the program has waited for most of twenty seconds */
+    BERTH_PAGING_OVER_LIMIT = 4 /* once: what is not paged has taken the process past its limit */
 } berth_paging_notice;
 
 /* May run on any thread, and inside a signal handler. It must not call Berth or touch paged memory.

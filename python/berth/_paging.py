@@ -6,6 +6,7 @@ import ctypes
 import os
 import shlex
 import sys
+from pathlib import Path
 
 from . import _process, _structs
 from ._errors import UnsupportedError
@@ -21,6 +22,10 @@ def is_test() -> bool:
 
 def is_enabled() -> bool:
     return _process.stats("host").paging is not None
+
+
+def peak_process_bytes() -> int:
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) << 10
 
 
 def _refusal() -> UnsupportedError:

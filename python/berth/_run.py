@@ -60,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _serve_once_imported(package: str, serve: Callable[[], None]) -> None:
-    """The script may import the package by way of Berth's module for it, which must finish first."""
+    """The script may import the package through Berth's module for it, which must finish first."""
     waiting = [serve]
 
     def serve_if_ready() -> None:
@@ -146,6 +146,9 @@ class Run:
             lines.append("this process used no card: give --device cpu for PyTorch on the CPU")
         unseen = "" if self.options.children else "; those of spawned processes are not seen"
         lines = lines or [f"this process made no tensor and no array{unseen}"]
+        if self.options.memory is not None:
+            peak, limit = map(format_size, (_paging.peak_process_bytes(), self.options.memory))
+            lines.append(f"the process had at most {peak} resident, under a limit of {limit}")
         if self.offload is not None:
             done = self.offload.stats()
             lines.append(

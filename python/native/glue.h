@@ -38,6 +38,9 @@ BERTH_API bool berth_python_is_preloaded(void);
 BERTH_API berth_status berth_python_page(berth_manager *manager,
                                          const berth_paging_options *options, const char *name);
 
+/* Under paging, prints the thread's latest failure, once: a MemoryError of NumPy's has no cause. */
+void berth_python_explain_refusal(void);
+
 /* numpy.c */
 
 /* A PyDataMem_Handler that lasts for ever, as must the manager, which is on the host. */

@@ -10,7 +10,10 @@
 static void *numpy_malloc(void *manager, size_t bytes)
 {
     void *memory = NULL;
-    return berth_python_alloc(manager, bytes, NULL, &memory) == BERTH_OK ? memory : NULL;
+    if (berth_python_alloc(manager, bytes, NULL, &memory) != BERTH_OK) {
+        berth_python_explain_refusal();
+    }
+    return memory;
 }
 
 /* The system clears the pages of a large array as they are touched, so a sparse one stays cheap. */

@@ -34,9 +34,16 @@ static void notify(void *user, berth_paging_notice notice, const char *message)
         say("the program cannot go on, since ", message);
         _exit(STATUS_OF_SYSTEM_ERROR);
     }
-    if (notice == BERTH_PAGING_STARTED ||
-        (notice == BERTH_PAGING_MOSTLY_WAITS && isatty(STDERR_FILENO))) {
+    if (notice != BERTH_PAGING_MOSTLY_WAITS || isatty(STDERR_FILENO)) {
         say("", message);
+    }
+}
+
+void berth_python_explain_refusal(void)
+{
+    static atomic_flag has_explained = ATOMIC_FLAG_INIT;
+    if (speaker[0] != '\0' && !atomic_flag_test_and_set(&has_explained)) {
+        say("", berth_last_error());
     }
 }
 

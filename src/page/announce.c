@@ -117,7 +117,8 @@ bool berth_holds_drop_longest_run(berth_pager *pager)
     berth_page_run **longest = NULL;
     uint32_t most = 0;
     for (berth_page_hold *hold = pager->holds; hold != NULL; hold = hold->next) {
-        for (berth_page_run **link = &hold->runs; !hold->pins && *link != NULL; link = &(*link)->next) {
+        for (berth_page_run **link = &hold->runs; !hold->pins && *link != NULL;
+             link = &(*link)->next) {
             longest = (*link)->end - (*link)->first > most ? link : longest;
             most = (*longest)->end - (*longest)->first;
         }
@@ -168,7 +169,9 @@ static bool next_part(const berth_pager *pager, walk *w)
         if (segment != NULL) {
             w->start = berth_max(start, segment->block_start);
             /* A block's padding is part of a use that reaches it. */
-            w->end = end + pager->grain > segment->block_end ? segment->block_end : end;
+            w->end = berth_add_saturating(end, pager->grain) > segment->block_end
+                         ? segment->block_end
+                         : end;
             return true;
         }
     }

@@ -6,9 +6,10 @@
  * grows old as they do. The farthest page is at one end of a queue. */
 #include "page/state.h"
 
-#define MOST_SEGMENTS_RANKED 64 /* a page with more is all small blocks, and counts as just used   \
-                                 */
-#define CLEAN_WEIGHT 2          /* a clean page costs a read, and a dirty one a write as well */
+#define MOST_SEGMENTS_RANKED                                                                       \
+    64                 /* a page with more is all small blocks, and counts as just used            \
+                        */
+#define CLEAN_WEIGHT 2 /* a clean page costs a read, and a dirty one a write as well */
 #define WINDOW_SHARE 8
 #define LEAST_WINDOW 2
 #define MOST_WINDOW_BYTES (96 * BERTH_MIB)
@@ -232,7 +233,7 @@ void berth_policy_note_load(berth_pager *pager, const berth_page *page, bool is_
 
 void berth_policy_note_eviction(berth_pager *pager, berth_page *page)
 {
-    pager->stats.evicted_bytes += pager->page_bytes;
+    pager->stats.evicted_bytes += page->is_zero ? 0 : pager->page_bytes;
     berth_uses_note_eviction(pager, page);
     berth_page_become(pager, page, page->is_zero ? BERTH_PAGE_EMPTY : BERTH_PAGE_AWAY);
 }

@@ -13,27 +13,17 @@
 #include <sys/vfs.h>
 #include <unistd.h>
 
-int berth_descriptor_raise(int descriptor)
-{
-    if (descriptor < 0 || descriptor > STDERR_FILENO) {
-        return descriptor;
-    }
-    int raised = fcntl(descriptor, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
-    close(descriptor);
-    return raised;
-}
-
 /* The page cache counts against a container, so all files are direct where they can be. */
 static int adopt(berth_file *file, int descriptor)
 {
-    file->descriptor = berth_descriptor_raise(descriptor);
-    if (file->descriptor < 0) {
+    file->descriptor = berth_descriptor_adopt(descriptor);
+    if (file->descriptor.number < 0) {
         return errno;
     }
     struct statfs system;
-    file->is_ram = fstatfs(file->descriptor, &system) == 0 &&
+    file->is_ram = fstatfs(file->descriptor.number, &system) == 0 &&
                    (system.f_type == TMPFS_MAGIC || system.f_type == RAMFS_MAGIC);
-    atomic_store(&file->is_direct, fcntl(file->descriptor, F_SETFL, O_DIRECT) == 0);
+    atomic_store(&file->is_direct, fcntl(file->descriptor.number, F_SETFL, O_DIRECT) == 0);
     return 0;
 }
 
@@ -64,8 +54,8 @@ int berth_file_open(berth_file *file, const char *path)
         return error;
     }
     struct stat found;
-    if (fstat(file->descriptor, &found) != 0 || !S_ISREG(found.st_mode)) {
-        close(file->descriptor);
+    if (fstat(file->descriptor.number, &found) != 0 || !S_ISREG(found.st_mode)) {
+        close(file->descriptor.number);
         return ENODEV; /* as mmap() has it */
     }
     file->bytes = (uint64_t)found.st_size;
@@ -76,9 +66,10 @@ int berth_file_open(berth_file *file, const char *path)
 bool berth_file_has_changed(const berth_file *file)
 {
     struct stat now;
-    return fstat(file->descriptor, &now) != 0 || (uint64_t)now.st_size != file->bytes ||
-           now.st_mtim.tv_sec != file->modified.tv_sec ||
-           now.st_mtim.tv_nsec != file->modified.tv_nsec;
+    return berth_descriptor_is_intact(file->descriptor) &&
+           (fstat(file->descriptor.number, &now) != 0 || (uint64_t)now.st_size != file->bytes ||
+            now.st_mtim.tv_sec != file->modified.tv_sec ||
+            now.st_mtim.tv_nsec != file->modified.tv_nsec);
 }
 
 int berth_file_reserve(int descriptor, uint64_t offset, uint64_t bytes)
@@ -109,7 +100,7 @@ static int64_t transfer_once(const berth_file *file, berth_io_request request, b
         return -error;
     }
     /* A library that stands in for pwrite() would copy paged memory first. */
-    long done = syscall(request.writes ? SYS_pwrite64 : SYS_pread64, file->descriptor,
+    long done = syscall(request.writes ? SYS_pwrite64 : SYS_pread64, file->descriptor.number,
                         request.memory, request.bytes, request.offset);
     return done >= 0 ? done : -errno;
 }
@@ -117,16 +108,19 @@ static int64_t transfer_once(const berth_file *file, berth_io_request request, b
 /* Without direct I/O, the bytes must not stay in the page cache. */
 static int drop_from_cache(const berth_file *file, const berth_io_request *request)
 {
-    if (request->writes && fdatasync(file->descriptor) != 0) {
+    if (request->writes && fdatasync(file->descriptor.number) != 0) {
         return errno;
     }
-    posix_fadvise(file->descriptor, (off_t)request->offset, (off_t)request->bytes,
+    posix_fadvise(file->descriptor.number, (off_t)request->offset, (off_t)request->bytes,
                   POSIX_FADV_DONTNEED);
     return 0;
 }
 
 int berth_file_transfer(berth_file *file, berth_io_request request, berth_tamper tamper)
 {
+    if (!berth_descriptor_is_intact(file->descriptor)) {
+        return EBADF;
+    }
     bool is_direct = atomic_load(&file->is_direct);
     for (uint64_t done = 0; done < request.bytes;) {
         berth_io_request rest = {request.writes, request.memory + done,
@@ -136,7 +130,7 @@ int berth_file_transfer(berth_file *file, berth_io_request request, berth_tamper
         if (result == -EINVAL && is_direct) {
             /* A file system may accept O_DIRECT, and then want a larger alignment. */
             is_direct = false;
-            fcntl(file->descriptor, F_SETFL, 0);
+            fcntl(file->descriptor.number, F_SETFL, 0);
             atomic_store(&file->is_direct, false);
         } else if (result > 0 && done + (uint64_t)result >= request.bytes) {
             break;
@@ -152,6 +146,7 @@ int berth_file_transfer(berth_file *file, berth_io_request request, berth_tamper
 const char *berth_file_cause(int error)
 {
     return error == BERTH_FILE_CORRUPT   ? "its bytes are not those that were written"
+           : error == EBADF              ? "the program has closed Berth's descriptor of it"
            : error == BERTH_FILE_CHANGED ? "the file was written to after it was mapped"
                                          : strerror(error);
 }

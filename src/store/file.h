@@ -2,6 +2,7 @@
  * may call any of these functions, so they take no heap memory, and fail with an errno value. */
 #ifndef BERTH_STORE_FILE_H
 #define BERTH_STORE_FILE_H
+#include "store/descriptor.h"
 #include "store/io.h"
 
 #include <time.h>
@@ -12,7 +13,7 @@
 enum { BERTH_FILE_CORRUPT = -1, BERTH_FILE_CHANGED = -2 };
 
 typedef struct berth_file {
-    int descriptor;
+    berth_descriptor descriptor;
     bool is_ram;
     atomic_bool is_direct;
     /* Of a user's file, as it was opened. */
@@ -41,9 +42,6 @@ int berth_file_transfer(berth_file *file, berth_io_request request, berth_tamper
 bool berth_file_has_changed(const berth_file *file);
 /* Words for a failure of these functions. */
 const char *berth_file_cause(int error);
-/* Keeps a new descriptor off the three standard numbers, which a program may write to though it has
- * closed them. Passes -1 on. */
-int berth_descriptor_raise(int descriptor);
 
 /* checksum.c. `bytes` is a multiple of 512. */
 uint64_t berth_checksum(const uint8_t *memory, uint64_t bytes);

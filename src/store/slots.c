@@ -25,17 +25,10 @@ berth_status berth_slots_open(berth_slots *slots, const char *folder, uint64_t s
                : BERTH_OUT_OF_HOST_MEMORY();
 }
 
-static void close_pipe(int descriptor)
-{
-    if (descriptor >= 0) {
-        close(descriptor);
-    }
-}
-
 static void forget_children(berth_slots *slots)
 {
     while (slots->child_count != 0) {
-        close_pipe(slots->children[--slots->child_count].pipe);
+        berth_descriptor_close(slots->children[--slots->child_count].pipe);
     }
 }
 
@@ -43,7 +36,7 @@ void berth_slots_close(berth_slots *slots)
 {
     forget_children(slots);
     for (size_t i = 0; i < slots->file_count; i++) {
-        close(slots->files[i].descriptor);
+        berth_descriptor_close(slots->files[i].descriptor);
     }
     BERTH_LAZY_FREE(slots->files, MOST_FILES);
     BERTH_LAZY_FREE(slots->records, slots->most_slots + 1);
@@ -93,8 +86,10 @@ static void reap_children(berth_slots *slots)
 {
     size_t alive = 0;
     for (size_t i = 0; i < slots->child_count; i++) {
-        struct pollfd end = {.fd = slots->children[i].pipe};
-        if (poll(&end, 1, 0) == 1 && (end.revents & POLLHUP) != 0) {
+        berth_descriptor pipe = slots->children[i].pipe;
+        struct pollfd end = {.fd = pipe.number};
+        if (poll(&end, 1, 0) == 1 && (end.revents & POLLHUP) != 0 &&
+            berth_descriptor_is_intact(pipe)) {
             close(end.fd);
         } else {
             slots->children[alive++] = slots->children[i];
@@ -121,10 +116,13 @@ static int grow(berth_slots *slots, uint64_t more)
         slots->file = file;
         slots->file_count++;
     }
+    if (!berth_descriptor_is_intact(slots->file->descriptor)) {
+        return EBADF;
+    }
     uint64_t end = slots->count * slots->slot_bytes;
-    int error = berth_file_reserve(slots->file->descriptor, end, more * slots->slot_bytes);
+    int error = berth_file_reserve(slots->file->descriptor.number, end, more * slots->slot_bytes);
     if (error != 0) {
-        return ftruncate(slots->file->descriptor, (off_t)end) == 0 ? error : errno;
+        return ftruncate(slots->file->descriptor.number, (off_t)end) == 0 ? error : errno;
     }
     for (uint32_t slot = slots->count + (uint32_t)more; slot > slots->count;) {
         slots->records[--slot].is_taken = false;
@@ -176,7 +174,8 @@ void berth_slots_trim(berth_slots *slots)
 {
     reap_children(slots);
     if (slots->file != NULL && slots->taken + slots->shared == 0 &&
-        ftruncate(slots->file->descriptor, 0) == 0) {
+        berth_descriptor_is_intact(slots->file->descriptor) &&
+        ftruncate(slots->file->descriptor.number, 0) == 0) {
         slots->count = 0;
         slots->first_free = NO_SLOT;
     }
@@ -188,17 +187,17 @@ void berth_slots_before_fork(berth_slots *slots)
     int ends[2];
     bool has_pipe = slots->taken != 0 && pipe2(ends, O_CLOEXEC) == 0;
     for (size_t i = 0; i < 2; i++) {
-        slots->new_pipe[i] = has_pipe ? berth_descriptor_raise(ends[i]) : -1;
+        slots->new_pipe[i] = berth_descriptor_adopt(has_pipe ? ends[i] : -1);
     }
-    if (slots->new_pipe[1] < 0) {
-        close_pipe(slots->new_pipe[0]);
-        slots->new_pipe[0] = -1;
+    if (slots->new_pipe[1].number < 0) {
+        berth_descriptor_close(slots->new_pipe[0]);
+        slots->new_pipe[0] = BERTH_NO_DESCRIPTOR;
     }
 }
 
 void berth_slots_in_parent(berth_slots *slots)
 {
-    close_pipe(slots->new_pipe[1]);
+    berth_descriptor_close(slots->new_pipe[1]);
     if (slots->taken == 0) {
         return;
     }
@@ -206,7 +205,7 @@ void berth_slots_in_parent(berth_slots *slots)
     /* With no room for more children, the slots that those so far may read are given up. */
     if (slots->child_count == MOST_CHILDREN) {
         forget_children(slots);
-        slots->children[slots->child_count++] = (berth_child){slots->forks, -1};
+        slots->children[slots->child_count++] = (berth_child){slots->forks, BERTH_NO_DESCRIPTOR};
         slots->first_kept = NO_SLOT;
     }
     count_shared(slots);
@@ -214,10 +213,10 @@ void berth_slots_in_parent(berth_slots *slots)
 
 void berth_slots_in_child(berth_slots *slots)
 {
-    close_pipe(slots->new_pipe[0]);
+    berth_descriptor_close(slots->new_pipe[0]);
     forget_children(slots);
     if (slots->file != NULL && slots->taken == 0) {
-        close(slots->files[--slots->file_count].descriptor);
+        berth_descriptor_close(slots->files[--slots->file_count].descriptor);
     }
     slots->file = NULL;
     slots->count = slots->taken = slots->shared = 0;

@@ -16,8 +16,8 @@ typedef struct berth_slot_record {
 } berth_slot_record;
 
 typedef struct berth_child {
-    uint32_t number; /* of its fork, from 1 */
-    int pipe;        /* -1 if there was none to be had: the child then counts as alive for ever */
+    uint32_t number;       /* of its fork, from 1 */
+    berth_descriptor pipe; /* if there was none to be had, the child counts as alive for ever */
 } berth_child;
 
 typedef struct berth_slots {
@@ -35,7 +35,7 @@ typedef struct berth_slots {
     berth_child *children; /* oldest first */
     size_t child_count;
     uint32_t forks;
-    int new_pipe[2]; /* during a fork */
+    berth_descriptor new_pipe[2]; /* during a fork */
 } berth_slots;
 
 /* `folder` must outlive the slots. The file never exceeds `most_slots`. Close follows even a failed

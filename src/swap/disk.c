@@ -34,7 +34,7 @@ static berth_status open_file(berth_tiers *tiers, int *descriptor)
         return BERTH_FAIL(BERTH_ERR_IO, "making a swap file in %.600s: %s", tiers->folder,
                           berth_file_cause(error));
     }
-    *descriptor = file.descriptor;
+    *descriptor = file.descriptor.number;
     tiers->stats.disk_is_ram = file.is_ram;
     tiers->stats.disk_is_direct = file.is_direct;
     return BERTH_OK;

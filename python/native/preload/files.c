@@ -1,6 +1,7 @@
 /* Reads and writes of descriptors and of stdio's streams. */
 #include "preload.h"
 
+#include <string.h>
 #include <sys/stat.h>
 
 static ssize_t move_piece(const berth_transfer *transfer, struct iovec piece, size_t done)
@@ -166,6 +167,23 @@ BERTH_STAND_IN(size_t, fwrite_unlocked, const void *memory, size_t size, size_t 
 {
     return berth_is_paged(memory) ? bounce_stream(false, memory, size, count, stream)
                                   : berth_libc()->fwrite_unlocked(memory, size, count, stream);
+}
+
+BERTH_STAND_IN(int, fputs, const char *text, FILE *stream)
+{
+    if (!berth_is_paged(text)) {
+        return berth_libc()->fputs(text, stream);
+    }
+    size_t length = strlen(text);
+    return bounce_stream(false, text, 1, length, stream) == length ? 1 : EOF;
+}
+
+BERTH_STAND_IN(int, puts, const char *text)
+{
+    if (!berth_is_paged(text)) {
+        return berth_libc()->puts(text);
+    }
+    return stand_in_fputs(text, stdout) != EOF ? putchar('\n') : EOF;
 }
 
 /* The forms that code built with _FORTIFY_SOURCE calls. */

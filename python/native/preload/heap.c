@@ -4,18 +4,25 @@
 
 #include <errno.h>
 
-#define LARGE_BYTES ((size_t)4 << 20)
+#define LEAST_COUNTED ((size_t)64 << 10)
+#define LARGE_BYTES ((size_t)4 << 20) /* in one block, or in several */
 
 static __attribute__((noinline)) void give_way(size_t bytes)
 {
+    static size_t counted;
+    if (bytes < LARGE_BYTES &&
+        __atomic_add_fetch(&counted, bytes, __ATOMIC_RELAXED) < LARGE_BYTES) {
+        return;
+    }
     int error = errno;
+    bytes += __atomic_exchange_n(&counted, 0, __ATOMIC_RELAXED);
     berth_link.give_way(berth_link.manager, bytes); /* or the next paged block says why not */
     errno = error;
 }
 
 static const berth_libc_functions *after_making_room(size_t bytes)
 {
-    if (bytes >= LARGE_BYTES && berth_link.bytes != 0) {
+    if (bytes >= LEAST_COUNTED && berth_link.bytes != 0) {
         give_way(bytes);
     }
     return berth_libc();
@@ -36,7 +43,7 @@ BERTH_STAND_IN(void *, calloc, size_t count, size_t size)
 
 BERTH_STAND_IN(void *, realloc, void *old, size_t bytes)
 {
-    size_t had = bytes >= LARGE_BYTES ? malloc_usable_size(old) : bytes;
+    size_t had = bytes >= LEAST_COUNTED ? malloc_usable_size(old) : bytes;
     return after_making_room(bytes > had ? bytes - had : 0)->realloc(old, bytes);
 }
 

@@ -43,9 +43,5 @@ void berth_preload_attach(const berth_preload_link *link)
     __atomic_store_n(&berth_link.bytes, link->bytes, __ATOMIC_RELEASE);
     note_process();
     pthread_atfork(NULL, NULL, note_process);
-    /* A mask is inherited across exec. */
-    sigset_t faults;
-    sigemptyset(&faults);
-    sigaddset(&faults, SIGSEGV);
-    berth_libc()->pthread_sigmask(SIG_UNBLOCK, &faults, NULL);
+    berth_unblock_faults();
 }

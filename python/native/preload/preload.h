@@ -38,13 +38,13 @@
     X(malloc) X(calloc) X(realloc) X(posix_memalign) X(aligned_alloc) X(memalign)                  \
     X(read) X(write) X(pread) X(pwrite) X(readv) X(writev) X(preadv) X(pwritev)                    \
     X(preadv2) X(pwritev2) X(vmsplice) X(getrandom)                                                \
-    X(fread) X(fwrite) X(fread_unlocked) X(fwrite_unlocked)                                        \
+    X(fputs) X(puts) X(fread) X(fwrite) X(fread_unlocked) X(fwrite_unlocked)                                        \
     X(recvfrom) X(sendto) X(recvmsg) X(sendmsg) X(recvmmsg) X(sendmmsg)                            \
     X(getentropy) X(readlink) X(getxattr) X(fgetxattr) X(setxattr) X(fsetxattr)                    \
     X(mq_send) X(mq_receive) X(mq_timedsend) X(mq_timedreceive) X(msgsnd) X(msgrcv)                \
     X(process_vm_readv) X(process_vm_writev)                                                       \
     X(sigaction) X(signal) X(sysv_signal) X(sigprocmask) X(pthread_sigmask) X(sigsuspend)          \
-    X(ppoll) X(pselect) X(epoll_pwait)
+    X(ppoll) X(pselect) X(epoll_pwait) X(pthread_create)
 /* clang-format on */
 
 /* The functions that come after this library's: libc's, or another preloaded library's. */
@@ -76,6 +76,10 @@ static inline bool berth_is_paged(const void *address)
 {
     return (uintptr_t)address - berth_link.start < berth_link.bytes;
 }
+
+/* signals.c. A thread may inherit a mask, or be given one, that blocks SIGSEGV. */
+
+void berth_unblock_faults(void);
 
 /* bounce.c: a transfer goes through a buffer that is not paged, piece by piece. */
 

@@ -13,6 +13,14 @@ static const sigset_t *without_faults(const sigset_t *mask, sigset_t *copy)
     return copy;
 }
 
+void berth_unblock_faults(void)
+{
+    sigset_t faults;
+    sigemptyset(&faults);
+    sigaddset(&faults, SIGSEGV);
+    berth_libc()->pthread_sigmask(SIG_UNBLOCK, &faults, NULL);
+}
+
 static bool is_chained(int number)
 {
     return number == SIGSEGV && berth_is_attached_process();

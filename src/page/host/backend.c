@@ -242,6 +242,7 @@ static berth_status host_open(berth_pager *pager)
         return BERTH_OUT_OF_HOST_MEMORY();
     }
     init_conditions(host);
+    host->limit.statm = host->limit.system.meminfo = BERTH_NO_DESCRIPTOR;
     host->mapped_records.record_bytes = sizeof(berth_mapped_file);
     host->fork_hook = (berth_fork_hook){.run = on_fork, .owner = pager};
     BERTH_TRY(berth_frames_open(pager));
@@ -270,7 +271,7 @@ static void host_close(berth_pager *pager)
     berth_frames_close(pager);
     berth_slots_close(&host->slots);
     for (const berth_mapped_file *file = host->mapped_files; file != NULL; file = file->next) {
-        close(file->file.descriptor);
+        berth_descriptor_close(file->file.descriptor);
     }
     berth_lazy_close(&host->mapped_records);
     pthread_cond_destroy(&host->transfer_ended);

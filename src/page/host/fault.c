@@ -13,6 +13,7 @@
 
 #define RECENT_PER_THREAD 6 /* an instruction needs up to four, and a loop as many operands */
 #define RECENT_SHARE 2      /* of the frames, at most */
+#define FAVOUR_FAULTS 1024  /* of other threads, after which a thread's turn ends at the latest */
 #define FAULT_NAME UINT64_C(0x6661756C74)
 #define MESSAGE_BYTES 768
 
@@ -58,8 +59,22 @@ static void make_recent(berth_pager *pager, berth_page *page, uintptr_t thread)
             break;
         }
     }
-    while (host->recent_count >= berth_min(pager->frames / RECENT_SHARE, BERTH_RECENT_FAULTS)) {
-        forget(pager, 0, true);
+    /* With many threads and few frames, each would take the others' pages before any had all that
+     * one instruction needs. So they take turns at keeping theirs. */
+    if (host->favour_left == 0) {
+        host->favoured_thread = thread;
+        host->favour_left = FAVOUR_FAULTS;
+    }
+    host->favour_left =
+        berth_excess(host->favour_left,
+                     thread == host->favoured_thread ? FAVOUR_FAULTS / (2 * RECENT_PER_THREAD) : 1);
+    size_t most = berth_min(pager->frames / RECENT_SHARE, BERTH_RECENT_FAULTS);
+    for (size_t index = 0; index < host->recent_count && host->recent_count >= most;) {
+        if (host->recent[index].thread != host->favoured_thread) {
+            forget(pager, index, true);
+        } else {
+            index++;
+        }
     }
     host->recent[host->recent_count++] = (berth_recent_fault){thread, page};
     page->is_recent = true;

@@ -120,6 +120,9 @@ int berth_frame_take(berth_pager *pager, berth_page *from, berth_page *heir, uin
     int error = to != 0 ? set_protection(pager, from, PROT_NONE) : blank(pager, start);
     error = error == 0 && to != 0 ? move(pager, start, to) : error;
     if (error != 0) {
+        if (to != 0) {
+            blank(pager, to); /* which a failed move may have unmapped */
+        }
         berth_frame_protect(pager, from);
         return error;
     }

@@ -11,8 +11,6 @@
 #include "page/state.h"
 #include "store/slots.h"
 
-#include <limits.h>
-
 #define BERTH_PAGE_WORKERS 8
 #define BERTH_SIDE_PAGES 64 /* the most loads in flight */
 #define BERTH_RECENT_FAULTS 512
@@ -31,19 +29,31 @@ typedef struct berth_recent_fault {
     berth_page *page;
 } berth_recent_fault;
 
-/* The control groups that limit the process's memory, innermost first. */
+typedef enum berth_group_file {
+    BERTH_GROUP_LIMIT,
+    BERTH_GROUP_SOFT_LIMIT,
+    BERTH_GROUP_USAGE,
+    BERTH_GROUP_STATISTICS,
+    BERTH_GROUP_FILES
+} berth_group_file;
+
+/* The files of the control groups that limit the process's memory, innermost first. They stay open,
+ * since a thread that opened them again and again could take a number that the program counts on.
+ */
 typedef struct berth_system {
-    char folders[BERTH_SYSTEM_LEVELS][PATH_MAX];
+    berth_descriptor groups[BERTH_SYSTEM_LEVELS][BERTH_GROUP_FILES];
     size_t count;
     bool is_version_1;
-    char meminfo[PATH_MAX];
+    berth_descriptor meminfo;
 } berth_system;
 
 /* What the process may have. */
 typedef struct berth_process_limit {
     berth_system system;
+    berth_descriptor statm;
+    pid_t statm_process;
     pthread_t thread;
-    bool has_thread;
+    bool has_thread, has_told_excess;
     pthread_cond_t wake;
     uint64_t other_bytes;    /* resident and not paged, as last measured */
     uint64_t expected_bytes; /* and what that is about to become, until `expected_until_ns` */
@@ -52,7 +62,9 @@ typedef struct berth_process_limit {
     uint64_t file_bytes,
         least_file_bytes;             /* of mapped files: as last measured, and since a page-out */
     uint64_t reads_mappings_until_ns; /* the program is taken to go on reading such files */
-    berth_queue sparse;               /* the pages whose frames may be sparse */
+    /* What the latest exact count of the sparse frames found, and its time and conditions. */
+    uint64_t unsupplied_bytes, count_ns, counted_frames, counted_process_bytes;
+    berth_queue sparse; /* the pages whose frames may be sparse */
 } berth_process_limit;
 
 typedef struct berth_host_pages {
@@ -79,6 +91,8 @@ typedef struct berth_host_pages {
 
     berth_recent_fault recent[BERTH_RECENT_FAULTS]; /* oldest first */
     size_t recent_count;
+    uintptr_t favoured_thread; /* whose recent pages no other thread displaces */
+    uint64_t favour_left;
     uint64_t watches_allowed;
 
     unsigned waiters;
@@ -115,8 +129,8 @@ void berth_copy_drop(berth_pager *pager, berth_page *page);
 void berth_mapped_file_release(berth_pager *pager, berth_mapped_file *file);
 /* Makes a clean page dirty. */
 void berth_page_dirty(berth_pager *pager, berth_page *page);
-/* Writes a dirty page out. Unlocks. */
-int berth_page_save(berth_pager *pager, berth_page *page);
+/* Writes a dirty page out: because its frame is wanted now, or ahead of that. Unlocks. */
+int berth_page_save(berth_pager *pager, berth_page *page, bool is_victim);
 /* Gives an empty page a frame, if one can be had with no transfer and no eviction. */
 void berth_page_furnish(berth_pager *pager, berth_page *page);
 /* Does one step towards giving an absent page its frame: a save, a wait, or the load. The page may
@@ -132,6 +146,8 @@ int berth_pages_shrink_to(berth_pager *pager, uint64_t frames);
 /* These two count the time between them as waiting for the disk. */
 void berth_wait_begin(berth_pager *pager);
 void berth_wait_end(berth_pager *pager);
+/* Unlocks. */
+void berth_notice_send(berth_pager *pager, berth_paging_notice notice, const char *text);
 /* Gives the user the notices that are due. Unlocks. */
 void berth_notices_send(berth_pager *pager);
 /* Puts the latest failure into words. */
@@ -172,9 +188,10 @@ void berth_limit_close(berth_pager *pager);
 
 void berth_mappings_page_out(void);
 
-/* system.c. Neither needs the lock. */
+/* system.c. None of these needs the lock. */
 
 void berth_system_open(berth_system *system, const char *root);
+void berth_system_close(const berth_system *system);
 /* The least of the limits of the container and the machine, and the least that is left of them. */
 void berth_system_measure(const berth_system *system, uint64_t *total_bytes, uint64_t *free_bytes);
 

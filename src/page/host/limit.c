@@ -4,6 +4,7 @@
 #include "page/host/host.h"
 
 #include <fcntl.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -57,14 +58,15 @@ typedef struct usage {
     uint64_t file_bytes; /* of those, in mapped files */
 } usage;
 
-static usage measure_process(void)
+static usage measure_process(berth_process_limit *limit)
 {
-    char text[128] = "";
-    int file = open("/proc/self/statm", O_RDONLY | O_CLOEXEC);
-    if (file >= 0) {
-        text[berth_max((uint64_t)(read(file, text, sizeof(text) - 1) + 1), 1) - 1] = '\0';
-        close(file);
+    if (limit->statm_process != getpid() || !berth_descriptor_is_intact(limit->statm)) {
+        berth_descriptor_close(limit->statm); /* a forked child has its parent's */
+        limit->statm = berth_descriptor_adopt(open("/proc/self/statm", O_RDONLY | O_CLOEXEC));
+        limit->statm_process = getpid();
     }
+    char text[128];
+    berth_descriptor_read_text(limit->statm, text, sizeof(text));
     char *rest = NULL;
     uint64_t pages = strtoull(text + strcspn(text, " "), &rest, 10);
     return (usage){pages * system_page_bytes(), strtoull(rest, NULL, 10) * system_page_bytes()};
@@ -89,10 +91,16 @@ static uint64_t missing_bytes(const berth_pager *pager, const berth_page *page)
  * it. Each is taken to be wholly missing, until that would cost other pages their frames. */
 static uint64_t unsupplied_bytes(berth_pager *pager, bool is_exact)
 {
-    const berth_queue *sparse = &pager->host->limit.sparse;
+    berth_process_limit *limit = &pager->host->limit;
+    const berth_queue *sparse = &limit->sparse;
     if (!is_exact) {
         return sparse->count * pager->page_bytes;
     }
+    uint64_t process_bytes = measure_process(limit).bytes;
+    if (sparse->count == limit->counted_frames && process_bytes == limit->counted_process_bytes) {
+        return limit->unsupplied_bytes;
+    }
+    uint64_t start_ns = berth_now_ns();
     uint64_t bytes = 0;
     for (uint32_t place = sparse->count; place > 0; place--) {
         berth_page *page = &pager->pages[sparse->entries[berth_min(place, sparse->count)].item];
@@ -102,14 +110,17 @@ static uint64_t unsupplied_bytes(berth_pager *pager, bool is_exact)
             berth_limit_note_sparse(pager, page, false);
         }
     }
-    return bytes;
+    limit->count_ns = berth_now_ns() - start_ns;
+    limit->counted_frames = sparse->count;
+    limit->counted_process_bytes = process_bytes;
+    return limit->unsupplied_bytes = bytes;
 }
 
 static uint64_t frames_left(berth_pager *pager, bool is_exact)
 {
     berth_process_limit *limit = &pager->host->limit;
     uint64_t unsupplied = unsupplied_bytes(pager, is_exact);
-    usage now = measure_process();
+    usage now = measure_process(limit);
     pager->stats.process_bytes = now.bytes;
     limit->file_bytes = now.file_bytes;
     limit->least_file_bytes = berth_min(limit->least_file_bytes, now.file_bytes);
@@ -133,8 +144,8 @@ static void measure_system(berth_pager *pager)
 {
     uint64_t total = 0;
     uint64_t left = 0;
+    uint64_t own = measure_process(&pager->host->limit).bytes;
     pthread_mutex_unlock(&pager->lock);
-    uint64_t own = measure_process().bytes;
     berth_system_measure(&pager->host->limit.system, &total, &left);
     pthread_mutex_lock(&pager->lock);
     uint64_t most =
@@ -170,12 +181,27 @@ static void page_out_mappings(berth_pager *pager)
 {
     pthread_mutex_unlock(&pager->lock);
     berth_mappings_page_out();
-    uint64_t left = measure_process().file_bytes;
     pthread_mutex_lock(&pager->lock);
     berth_process_limit *limit = &pager->host->limit;
+    uint64_t left = measure_process(limit).file_bytes;
     limit->least_file_bytes = left;
     if (left + LEAST_PAGED_OUT < limit->file_bytes) {
         limit->reads_mappings_until_ns = berth_now_ns() + MAPPING_MARGIN_NS;
+    }
+}
+
+static void tell_if_over(berth_pager *pager)
+{
+    berth_process_limit *limit = &pager->host->limit;
+    uint64_t most = pager->options.process_limit_bytes;
+    if (most != 0 && !limit->has_told_excess && limit->other_bytes > most &&
+        berth_limit_check(pager) != BERTH_OK) {
+        limit->has_told_excess = true;
+        char text[160];
+        snprintf(text, sizeof(text),
+                 "the process has passed its limit of %s, in memory that cannot be swapped",
+                 BERTH_SIZE(most));
+        berth_notice_send(pager, BERTH_PAGING_OVER_LIMIT, text);
     }
 }
 
@@ -193,9 +219,12 @@ static void *follow(void *argument)
         }
         adjust(pager);
         berth_notices_send(pager);
+        tell_if_over(pager);
         uint64_t room = berth_excess(pager->process_frames, pager->resident) * pager->page_bytes;
-        uint64_t until =
-            berth_now_ns() + berth_min(LEAST_PAUSE_NS + room / FASTEST_BYTES_PER_NS, MOST_PAUSE_NS);
+        uint64_t pause =
+            berth_max(LEAST_PAUSE_NS + room / FASTEST_BYTES_PER_NS, 4 * limit->count_ns);
+        uint64_t until = berth_now_ns() + berth_min(pause, MOST_PAUSE_NS);
+        limit->count_ns = 0;
         struct timespec deadline = {(time_t)(until / 1000000000), (long)(until % 1000000000)};
         if (!pager->host->is_closing) {
             pthread_cond_timedwait(&limit->wake, &pager->lock, &deadline);
@@ -268,6 +297,8 @@ void berth_limit_close(berth_pager *pager)
         pthread_cond_destroy(&limit->wake);
     }
     berth_queue_close(&limit->sparse);
+    berth_descriptor_close(limit->statm);
+    berth_system_close(&limit->system);
 }
 
 berth_status berth_pager_give_way(berth_pager *pager, uint64_t bytes)
@@ -283,8 +314,10 @@ berth_status berth_pager_give_way(berth_pager *pager, uint64_t bytes)
     /* Far from the limit, the next look is soon enough. */
     if (pager->resident + 2 * bytes / pager->page_bytes + USEFUL_FRAMES > pager->process_frames) {
         frames_left(pager, true);
-        limit->expected_bytes = berth_max(limit->expected_bytes, limit->other_bytes + bytes);
-        limit->expected_until_ns = berth_now_ns() + EXPECTATION_NS;
+        if (limit->other_bytes + bytes >= limit->expected_bytes) {
+            limit->expected_bytes = limit->other_bytes + bytes;
+            limit->expected_until_ns = berth_now_ns() + EXPECTATION_NS;
+        }
         error = adjust(pager);
     }
     return berth_pager_leave(pager, &guard,

@@ -54,6 +54,15 @@ berth_status berth_failure_of_store(const berth_pager *pager, int error)
     return berth_fail(is_full ? BERTH_ERR_NO_MEMORY : BERTH_ERR_IO, "%s", text);
 }
 
+void berth_notice_send(berth_pager *pager, berth_paging_notice notice, const char *text)
+{
+    if (pager->options.notify != NULL) {
+        pthread_mutex_unlock(&pager->lock);
+        pager->options.notify(pager->options.user, notice, text);
+        pthread_mutex_lock(&pager->lock);
+    }
+}
+
 static BERTH_NOINLINE void tell(berth_pager *pager, berth_paging_notice notice, uint64_t percent)
 {
     char text[NOTICE_BYTES];
@@ -68,9 +77,7 @@ static BERTH_NOINLINE void tell(berth_pager *pager, berth_paging_notice notice, 
                  "faster disk or larger batches would help",
                  percent, resident.text);
     }
-    pthread_mutex_unlock(&pager->lock);
-    pager->options.notify(pager->options.user, notice, text);
-    pthread_mutex_lock(&pager->lock);
+    berth_notice_send(pager, notice, text);
 }
 
 void berth_notices_send(berth_pager *pager)

@@ -32,7 +32,7 @@ void berth_mapped_file_release(berth_pager *pager, berth_mapped_file *file)
         }
         *link = file->next;
         host->failed_file = host->failed_file != file ? host->failed_file : NULL;
-        close(file->file.descriptor);
+        berth_descriptor_close(file->file.descriptor);
         berth_lazy_give(&host->mapped_records, file);
     }
 }
@@ -97,14 +97,15 @@ static void end_transfer(berth_pager *pager, berth_page *page, bool has_copy)
     pthread_cond_broadcast(&pager->host->transfer_ended);
 }
 
-/* With the disk full, a resident page's copy is the one that can be spared. */
-static int take_slot(berth_pager *pager, uint32_t *slot)
+/* With the disk full, a resident page's copy is the one that can be spared. Only a victim may take
+ * it, or two pages could take each other's for ever. */
+static int take_slot(berth_pager *pager, bool is_victim, uint32_t *slot)
 {
     berth_slots *slots = &pager->host->slots;
     int error = berth_slots_take(slots, slot);
     pager->stats.disk_bytes = slots->count * pager->page_bytes;
     const berth_queue *clean = &pager->queues[BERTH_QUEUE_CLEAN_LATEST];
-    for (uint32_t place = clean->count; error != 0 && place > 0; place--) {
+    for (uint32_t place = clean->count; error != 0 && is_victim && place > 0; place--) {
         berth_page *page = &pager->pages[clean->entries[place].item];
         if (page->state == BERTH_PAGE_CLEAN && is_own(pager, &page->copy) &&
             !berth_slots_is_shared(slots, slot_of(pager, &page->copy))) {
@@ -161,12 +162,12 @@ static int write_copy(berth_page_copy *copy, uint64_t frame, berth_tamper tamper
     return error;
 }
 
-int berth_page_save(berth_pager *pager, berth_page *page)
+int berth_page_save(berth_pager *pager, berth_page *page, bool is_victim)
 {
     berth_host_pages *host = pager->host;
     BERTH_ASSERT(page->state == BERTH_PAGE_DIRTY && page->holds == 0 && !host->is_forking);
     uint32_t slot = 0;
-    int error = take_slot(pager, &slot);
+    int error = take_slot(pager, is_victim, &slot);
     if (error == 0) {
         berth_page_copy copy = live_part(pager, page);
         copy.file = host->slots.file;
@@ -224,7 +225,12 @@ static int give_frame(berth_pager *pager, berth_page *donor, berth_page *heir, u
         host->saves_owed += donor->is_saved_early;
         end_early_save(host, donor);
         if (!heir->is_zero && donor->frame_forks == host->forks) {
-            return berth_frame_take(pager, donor, heir, to);
+            /* Before Linux 6.17, a frame that the program has advised or locked in part cannot
+             * move. */
+            int error = berth_frame_take(pager, donor, heir, to);
+            if (error == 0 || !berth_page_has_frame(donor)) {
+                return error;
+            }
         }
     }
     int error = donor != NULL ? berth_frame_take(pager, donor, NULL, 0) : 0;
@@ -314,7 +320,7 @@ static int find_donor(berth_pager *pager, berth_page **donor, bool *is_stuck)
     if (victim != NULL && victim->state == BERTH_PAGE_DIRTY) {
         host->saves_owed = berth_min(host->saves_owed + 2, berth_policy_window(pager));
         berth_workers_wake(pager);
-        error = berth_page_save(pager, victim);
+        error = berth_page_save(pager, victim, true);
         if (error == 0) {
             return 0;
         }

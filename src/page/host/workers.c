@@ -77,7 +77,7 @@ static void run_job(berth_pager *pager, job next)
         next.page->is_saved_early = true;
     }
     pthread_cond_signal(&host->has_work);
-    berth_page_save(pager, next.page);
+    berth_page_save(pager, next.page, false);
 }
 
 static void *work(void *argument)

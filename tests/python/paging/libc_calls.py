@@ -64,6 +64,8 @@ def streams():
     libc.rewind(stream)
     assert libc.fread(pointer(target), 1000, BYTES // 1000, stream) == BYTES // 1000
     assert target.tobytes() == WANT
+    assert libc.fputs(pointer(text := away(b"x" * BYTES + b"\0")), stream) > 0
+    assert libc.ftell(stream) == BYTES + len(text) - 1
 
 
 def sockets():

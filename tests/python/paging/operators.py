@@ -23,7 +23,9 @@ def digest(result):
     total = 0
     for each in tree_leaves(result):
         if isinstance(each, torch.Tensor):
-            each = each.detach().to_dense().resolve_conj().resolve_neg().reshape(-1).tolist()
+            each = (
+                each.detach().clone().to_dense().resolve_conj().resolve_neg().reshape(-1).tolist()
+            )
         total = zlib.crc32(repr(each).encode(), total)
     return total
 
@@ -51,11 +53,11 @@ def results(op):
 def main():
     warnings.simplefilter("ignore")
     torch.use_deterministic_algorithms(True, warn_only=True)  # which also fills empty tensors
-    ops = [op for op in op_db if op.supported_dtypes("cpu") and "jiterator" not in op.name]
+    ops = [op for op in op_db if op.supported_dtypes("cpu")]
     for op in random.Random(13).sample(ops, int(sys.argv[1]) or len(ops)):
         try:
             found = list(results(op))
-        except (RuntimeError, NotImplementedError) as error:
+        except (RuntimeError, AssertionError) as error:  # as where a sample needs a card
             found = str(error)[:60]
         print(f"{op.name}.{op.variant_test_name}", repr(found), flush=True)
 

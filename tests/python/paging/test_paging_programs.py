@@ -107,6 +107,16 @@ def test_weights_in_a_file_and_a_program_that_fits_write_nothing(python):
         assert ("is swapped" in done.stderr) == (capacity == "64MiB")
 
 
+def test_more_mapped_files_than_descriptors(python):
+    script = """
+        import resource, torch
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        torch.save(torch.ones(1 << 19), "w.pt")
+        print(sum(each[0].item() for each in [torch.load("w.pt", mmap=True) for _ in range(100)]))
+    """
+    assert python(*RUN, "script.py", script=script).stdout == "100.0\n"
+
+
 def test_hints_load_ahead_what_faults_would_wait_for(python):
     script = """
         import berth, torch

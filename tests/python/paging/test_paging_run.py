@@ -54,6 +54,30 @@ def test_arrays_give_way_to_the_rest_of_the_process(python):
     )
 
 
+def test_a_limit_that_other_memory_passes_is_reported(python):
+    script = """
+        import time, numpy
+        others = b"x" * (200 << 20)
+        time.sleep(0.5)
+        numpy.ones(1 << 20)
+    """
+    said = python(*RUN, "--memory", "128MiB", "script.py", script=script, status=1).stderr
+    assert "has passed its limit of 128 MiB" in said
+    assert "give it at least" in said
+
+
+def test_every_thread_has_a_stack_for_signals(python):
+    script = """
+        import ctypes, threading
+        def show():
+            stack = (ctypes.c_size_t * 3)()
+            ctypes.CDLL(None).sigaltstack(None, stack)
+            print(stack[2] >> 10)
+        show(), threading.Thread(target=show).start()
+    """
+    assert python(*SMALL, "script.py", script=script).stdout == "256\n256\n"
+
+
 def test_a_large_array_of_zeros_takes_nothing(python):
     script = (
         "import berth, numpy; print(numpy.zeros(1 << 25).sum(), berth.stats().paging.written_bytes)"
@@ -126,7 +150,7 @@ def test_children_are_served_and_keep_their_own_sitecustomize(python, tmp_path, 
     (tmp_path / "own/sitecustomize.py").write_text("MARK = 7")
     script = """
         import os, subprocess, sys
-        child = "import numpy, sitecustomize, sys; a = numpy.ones(1 << 24); print(sitecustomize.MARK)"
+        child = "import numpy, sitecustomize; a = numpy.ones(1 << 24); print(sitecustomize.MARK)"
         subprocess.run([sys.executable, "-c", child], check=True)
     """
     path = ":".join([str(tmp_path / "own"), *filter(None, sys.path)])

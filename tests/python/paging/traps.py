@@ -161,6 +161,11 @@ def operand_above_the_capacity():
     return train(model, torch.optim.SGD(model.parameters(), fused=True), steps=2)
 
 
+def kernels_that_use_the_stack_below_its_pointer():
+    model = nn.LSTM(512, 512, 3)
+    return train(model, loss_of=lambda _: model(torch.randn(40, 32, 512))[0], steps=2)
+
+
 def growing_sizes():
     caches = [torch.randn(256, 1024) for _ in range(32)]
     for _ in range(6):
@@ -205,6 +210,7 @@ TRAPS = [
     recomputation,
     offload,
     operand_above_the_capacity,
+    kernels_that_use_the_stack_below_its_pointer,
     growing_sizes,
     threads,
     forked_workers,
