@@ -93,44 +93,46 @@ berth_operand operand_of(const void *tensor)
 // Writes are left to faults, since schemas hide some.
 struct operation {
     std::vector<berth_operand> operands;
-    int64_t most_elements = 0; // in an operand but the first
-
-    void add(const void *tensor, bool is_first)
-    {
-        berth_operand operand = operand_of(tensor);
-        if (operand.bytes != 0) {
-            operands.push_back(operand);
-        }
-        most_elements =
-            std::max(most_elements, is_first ? 0 : field<int64_t>(tensor, layout.elements));
-    }
-
-    void add(const ivalue &input, bool is_first)
-    {
-        values items = input.tag == probe.list_tag ? elements_of(input) : values{&input, 1};
-        for (const ivalue *item = items.first; item < items.first + items.count; item++) {
-            if (item->tag == probe.tensor_tag) {
-                add(item->payload, is_first);
-            }
-        }
-    }
-
-    // 0 if there is none. A hint that fails costs only time.
-    berth_announcement announce(uint64_t name) const
-    {
-        berth_announce_options options = {sizeof(options), nullptr, name, 0};
-        berth_announcement made = 0;
-        if (!operands.empty()) {
-            berth_announce(host, operands.data(), operands.size(), &options, &made);
-        }
-        return made;
-    }
+    int64_t most_elements; // in an operand but the first
 };
 
+void add_tensor(operation &to, const void *tensor, bool is_first)
+{
+    berth_operand operand = operand_of(tensor);
+    if (operand.bytes != 0) {
+        to.operands.push_back(operand);
+    }
+    to.most_elements =
+        std::max(to.most_elements, is_first ? 0 : field<int64_t>(tensor, layout.elements));
+}
+
+void add_input(operation &to, const ivalue &input, bool is_first)
+{
+    values items = input.tag == probe.list_tag ? elements_of(input) : values{&input, 1};
+    for (const ivalue *item = items.first; item < items.first + items.count; item++) {
+        if (item->tag == probe.tensor_tag) {
+            add_tensor(to, item->payload, is_first);
+        }
+    }
+}
+
+// 0 if there is none. A hint that fails costs only time.
+berth_announcement announce(const operation &own, uint64_t name)
+{
+    berth_announce_options options = {sizeof(options), nullptr, name, 0};
+    berth_announcement made = 0;
+    if (!own.operands.empty()) {
+        berth_announce(host, own.operands.data(), own.operands.size(), &options, &made);
+    }
+    return made;
+}
+
 // Torch destroys the context when the operator ends, also by an exception.
-struct running_operator final : observer_context {
+class running_operator final : public observer_context
+{
     berth_announcement announcement;
 
+  public:
     explicit running_operator(berth_announcement made) : announcement(made)
     {
         is_in_operator = true;
@@ -156,10 +158,10 @@ std::unique_ptr<observer_context> start_operator(const void *record)
         return nullptr;
     }
     auto inputs = field<values>(record, probe.inputs_offset);
-    operation own;
+    operation own = {};
     uint64_t first_bytes = 0;
     for (size_t i = 0; i < inputs.count; i++) {
-        own.add(inputs.first[i], i == 0);
+        add_input(own, inputs.first[i], i == 0);
         first_bytes = i == 0 && !own.operands.empty() ? own.operands[0].bytes : first_bytes;
     }
     // Fewer indices than pages leave most of a table untouched, and faults bring the rest.
@@ -168,7 +170,7 @@ std::unique_ptr<observer_context> start_operator(const void *record)
     if (skips_table) {
         own.operands.erase(own.operands.begin());
     }
-    berth_announcement made = own.announce(found->first);
+    berth_announcement made = announce(own, found->first);
     return made != 0 || skips_table ? std::make_unique<running_operator>(made) : nullptr;
 }
 
@@ -264,9 +266,9 @@ const void *berth_torch_hints_switch(void)
 
 berth_announcement berth_torch_announce(const void *const *tensors, size_t count, uint64_t name)
 {
-    operation own;
+    operation own = {};
     for (size_t i = 0; i < count; i++) {
-        own.add(tensors[i], false);
+        add_tensor(own, tensors[i], false);
     }
-    return own.announce(name);
+    return announce(own, name);
 }

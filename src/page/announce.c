@@ -119,8 +119,10 @@ bool berth_holds_drop_longest_run(berth_pager *pager)
     for (berth_page_hold *hold = pager->holds; hold != NULL; hold = hold->next) {
         for (berth_page_run **link = &hold->runs; !hold->pins && *link != NULL;
              link = &(*link)->next) {
-            longest = (*link)->end - (*link)->first > most ? link : longest;
-            most = (*longest)->end - (*longest)->first;
+            if ((*link)->end - (*link)->first > most) {
+                longest = link;
+                most = (*link)->end - (*link)->first;
+            }
         }
     }
     if (longest != NULL) {

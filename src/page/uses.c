@@ -68,6 +68,7 @@ bool berth_uses_note(berth_pager *pager, uintptr_t thread, uint64_t name, uint64
     cut_at(pager, start);
     cut_at(pager, end);
     berth_segment *first = berth_segment_in(pager, start, end);
+    BERTH_ASSERT(first != NULL);
     /* The twin's next use may be this very one, so that is noted first, at the coming time. */
     uint64_t last = 0;
     pager->predictor.now++;

@@ -37,7 +37,7 @@ def install() -> None:
                 raise torch.OutOfMemoryError(f"Berth: {error}") from None
             return stock(filename, shared, nbytes)  # which raises torch's own error
         shim.torch_offer_block(block, nbytes)
-        return torch.UntypedStorage(nbytes, device="cpu")
+        return torch.UntypedStorage(nbytes, device="cpu")  # type: ignore[no-untyped-call]
 
     from_file.__doc__ = stock.__doc__
     torch.UntypedStorage.from_file = staticmethod(from_file)  # type: ignore[method-assign]

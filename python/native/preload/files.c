@@ -142,7 +142,7 @@ static size_t bounce_stream(bool fills, const void *memory, size_t size, size_t 
     flockfile(stream);
     ssize_t moved = berth_bounce(&transfer, &part, 1);
     funlockfile(stream);
-    return moved > 0 ? (size_t)moved / size : 0;
+    return moved > 0 && size != 0 ? (size_t)moved / size : 0;
 }
 
 BERTH_STAND_IN(size_t, fread, void *memory, size_t size, size_t count, FILE *stream)

@@ -132,6 +132,7 @@ berth_status berth_sim_prefetch(berth_sim *sim, void *stream, berth_copy_kind ki
 {
     berth_sim_stream *queue = NULL;
     BERTH_TRY(begin(sim, stream, address, bytes, "prefetch", &queue));
+    BERTH_ASSERT(queue != NULL);
     uint64_t start = berth_address(address);
     for (uint64_t at = berth_round_down(start, page_bytes(sim)); at < start + bytes;
          at += page_bytes(sim)) {
