@@ -70,6 +70,14 @@ TEST(pages_keep_within_what_the_container_has)
     rig r = rig_paging(0, PAGING(.flags = BERTH_PAGING_FOLLOW_SYSTEM, .system_root = root));
     assert_in_range(paging_of(&r).capacity_bytes, 8 * PAGE, 256 * MIB - 64 * MIB);
     rig_close(&r);
+
+    /* Other processes may be about to take the same memory. */
+    put("sys/fs/cgroup/memory/memory.limit_in_bytes", "4294967296\n");
+    r = rig_paging(0, PAGING(.flags = BERTH_PAGING_FOLLOW_SYSTEM, .system_root = root));
+    alloc_on(&r, 3 * GIB, NULL);
+    assert_in_range(paging_of(&r).resident_bytes, 128 * MIB, GIB);
+    assert_int_equal(paging_of(&r).disk_bytes, 0);
+    rig_close(&r);
 }
 
 TEST(pages_give_way_to_the_rest_of_the_process)

@@ -61,6 +61,21 @@ def test_a_trace_that_does_not_fit_runs_by_swapping(berth, device, limit):
     assert (swap["to_disk_bytes"] > 0) == (swap["peak_host_held_bytes"] <= 8 * MIB) == bool(limit)
 
 
+@pytest.mark.parametrize("device", ["sim", "host"])
+def test_paged_blocks_need_no_step_marks(berth, device):
+    trace, live = training(12, 2 * MIB, 6)
+    words = ("--capacity", live // 2, "--device", device, "--page", "--swap-dir", ".", "--verify")
+    marked = berth.replay(berth.write(trace), *words)
+    assert marked["peak_held_bytes"] <= live // 2 < marked["peak_live_bytes"]
+    assert marked["swap"]["loaded_bytes"] > 2 * live
+    assert (marked["swap"]["to_disk_bytes"] > 0) == (device == "host")
+    if device == "sim":
+        assert live // 2 <= marked["steps"][-1]["loaded_bytes"] + 4 * MIB <= 0.7 * live
+        bare = berth.replay(berth.write(trace.replace("step,,,,\n", "")), *words)
+        assert bare["swap"]["loaded_bytes"] == marked["swap"]["loaded_bytes"]
+    assert "excludes" in berth("replay", berth.write(trace), "--page", "--swap").stderr
+
+
 def test_the_log_says_where_each_operand_is(berth):
     trace, live = training(12, MIB, 6)
     berth.replay(berth.write(trace), "--capacity", live // 2, "--swap", "--log", "log.csv")

@@ -60,3 +60,5 @@ def test_the_readmes_example_runs(kind, tmp_path):
     assert re.match(
         r"peak live [\d.]+ MiB.* 10 steps", run(tools / "python", "main.py", cwd=tmp_path)
     )
+    paged = run(tools / "berth", "run", "--swap", "--capacity=24MiB", "main.py", cwd=tmp_path)
+    assert "pages: peak resident" in paged

@@ -179,6 +179,9 @@ berth_status berth_limit_open(berth_pager *pager);
 void berth_limit_start(berth_pager *pager);
 /* Fails if the process's limit leaves too few frames to work with. */
 berth_status berth_limit_check(berth_pager *pager);
+/* Whether a page may get its frame before it is touched. Other processes cannot see such frames,
+ * and would count on the same memory. */
+bool berth_limit_allows_untouched_frame(const berth_pager *pager);
 /* Notes whether the kernel may not have supplied all of the page's frame. */
 void berth_limit_note_sparse(berth_pager *pager, berth_page *page, bool may_be);
 /* Needs no lock. */

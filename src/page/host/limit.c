@@ -15,7 +15,7 @@
 #define USEFUL_FRAMES 32 /* fewer work, slowly; a message suggests this many */
 #define LEAST_PAUSE_NS 4000000
 #define MOST_PAUSE_NS 100000000
-#define FASTEST_BYTES_PER_NS 16 /* at which a process can take memory */
+#define FASTEST_BYTES_PER_NS 64 /* at which processes together can take memory */
 #define MAPPED_SHARE 16 /* of the limit, which mapped files may gain before they are paged out */
 #define LEAST_PAGED_OUT (8 * BERTH_MIB)
 #define MOST_MAPPING_MARGIN (128 * BERTH_MIB)
@@ -27,6 +27,8 @@
 #define HEADROOM_BYTES (64 * BERTH_MIB)
 #define HEADROOM_SHARE 32
 #define OWN_HEADROOM_SHARE 16
+/* Of what the system has left, the part that a process may have in untouched frames. */
+#define UNTOUCHED_SHARE 16
 
 static bool follows_system(const berth_pager *pager)
 {
@@ -46,6 +48,13 @@ void berth_limit_note_sparse(berth_pager *pager, berth_page *page, bool may_be)
     } else {
         berth_queue_remove(&pager->host->limit.sparse, berth_page_index(pager, page));
     }
+}
+
+bool berth_limit_allows_untouched_frame(const berth_pager *pager)
+{
+    uint64_t touched = pager->stats.process_bytes;
+    uint64_t left = berth_excess(pager->host->limit.system_bytes, touched);
+    return berth_excess(pager->resident * pager->page_bytes, touched) <= left / UNTOUCHED_SHARE;
 }
 
 static uint64_t system_page_bytes(void)

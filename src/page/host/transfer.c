@@ -304,7 +304,8 @@ static bool may_grow(const berth_pager *pager)
 
 void berth_page_furnish(berth_pager *pager, berth_page *page)
 {
-    if (page->state == BERTH_PAGE_EMPTY && berth_policy_room(pager) != 0) {
+    if (page->state == BERTH_PAGE_EMPTY && berth_policy_room(pager) != 0 &&
+        berth_limit_allows_untouched_frame(pager)) {
         fill(pager, page, may_grow(pager) ? NULL : berth_policy_first(pager, BERTH_QUEUE_IDLE));
     }
 }

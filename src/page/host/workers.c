@@ -25,7 +25,8 @@ static job next_job(berth_pager *pager)
         return (job){page, JOB_SHRINK};
     }
     page = berth_policy_next_load(pager);
-    while (page != NULL && page->has_failed) {
+    while (page != NULL && (page->has_failed || (page->state == BERTH_PAGE_EMPTY &&
+                                                 !berth_limit_allows_untouched_frame(pager)))) {
         berth_queue_remove(&pager->queues[BERTH_QUEUE_TO_LOAD], berth_page_index(pager, page));
         page = berth_policy_next_load(pager);
     }
