@@ -68,7 +68,9 @@ static void print_json_steps(const replay *run)
     for (size_t i = 0; i < run->step_count; i++) {
         printf("%s{\"allocs\": %" PRIu64, i == 0 ? "" : ", ", run->steps[i].allocs);
         PRINT_FIELD(run->steps[i], planned_allocs);
-        PRINT_FIELD(run->steps[i], loaded_bytes);
+        if (run->options.swap || run->options.page) {
+            PRINT_FIELD(run->steps[i], loaded_bytes);
+        }
         if (run->simulated) {
             PRINT_FIELD(run->steps[i], simulated_ns);
         }

@@ -105,7 +105,7 @@ def test_a_folder_includes_only_the_layers_below_it():
 
 
 def test_the_command_and_the_package_use_only_the_public_headers():
-    sources = [*(ROOT / "cli").rglob("*.[ch]"), *(ROOT / "python/native").iterdir()]
+    sources = [*(ROOT / "cli").rglob("*.[ch]"), *(ROOT / "python/native").rglob("*.[ch]*")]
     pattern = re.compile(f'#include ["<](\\.\\./)*(src/)?({"|".join(LAYERS)})/')
     assert len(sources) > 20
     assert [source for source in sources if pattern.search(source.read_text())] == []
