@@ -22,7 +22,10 @@ static int protect(const berth_pager *pager, uint64_t address, int protection)
 static int blank(const berth_pager *pager, uint64_t address)
 {
     void *at = berth_pointer(address);
-    if (mmap(at, pager->page_bytes, PROT_NONE, ANONYMOUS | MAP_FIXED, -1, 0) == MAP_FAILED) {
+    BERTH_BEGIN_PROTECTED();
+    void *mapped = mmap(at, pager->page_bytes, PROT_NONE, ANONYMOUS | MAP_FIXED, -1, 0);
+    BERTH_END_PROTECTED();
+    if (mapped == MAP_FAILED) {
         return errno;
     }
     madvise(at, pager->page_bytes, MADV_HUGEPAGE);

@@ -16,6 +16,18 @@
 #define BERTH_RECENT_FAULTS 512
 #define BERTH_SYSTEM_LEVELS 8
 
+/* Around the pager's own access to a page whose protection keeps the program out. ThreadSanitizer
+ * cannot see that order, and takes a new mapping for a write. */
+#ifdef __SANITIZE_THREAD__
+void AnnotateIgnoreReadsBegin(const char *file, int line);
+void AnnotateIgnoreReadsEnd(const char *file, int line);
+#define BERTH_BEGIN_PROTECTED() AnnotateIgnoreReadsBegin(__FILE__, __LINE__)
+#define BERTH_END_PROTECTED() AnnotateIgnoreReadsEnd(__FILE__, __LINE__)
+#else
+#define BERTH_BEGIN_PROTECTED() ((void)0)
+#define BERTH_END_PROTECTED() ((void)0)
+#endif
+
 /* A user's file, which lasts while some page's copy is in it. */
 typedef struct berth_mapped_file {
     berth_file file;

@@ -135,8 +135,7 @@ static berth_io_request request_for(const berth_page_copy *copy, uint64_t frame,
                               copy->offset + copy->start};
 }
 
-/* The page is read-only meanwhile, which a thread sanitizer cannot know. */
-__attribute__((no_sanitize_thread)) static bool is_all_zeros(const berth_io_request *request)
+static bool is_all_zeros(const berth_io_request *request)
 {
     const uint64_t *words = (const uint64_t *)(const void *)request->memory;
     for (uint64_t i = 0; i < request->bytes / sizeof(*words); i += 4) {
@@ -150,11 +149,13 @@ __attribute__((no_sanitize_thread)) static bool is_all_zeros(const berth_io_requ
 static int write_copy(berth_page_copy *copy, uint64_t frame, berth_tamper tamper, bool *is_zero)
 {
     berth_io_request request = request_for(copy, frame, true);
+    BERTH_BEGIN_PROTECTED();
     *is_zero = is_all_zeros(&request);
+    copy->checksum = *is_zero ? 0 : berth_checksum(request.memory, request.bytes);
+    BERTH_END_PROTECTED();
     if (*is_zero) {
         return 0;
     }
-    copy->checksum = berth_checksum(request.memory, request.bytes);
     int error = EIO;
     for (int tries = 0; tries < TRIES && error != 0; tries++) {
         error = berth_file_transfer(copy->file, request, tamper);
