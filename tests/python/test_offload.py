@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import itertools
+import mmap
 import os
 import random
 import resource
@@ -40,10 +41,11 @@ def gradient(context, loss_of=chain):
     return torch.autograd.grad(loss, x)[0]
 
 
-def swap_file(folder):
+def swap_descriptor(folder):
     paths = [f"/proc/self/fd/{number}" for number in os.listdir("/proc/self/fd")]
     names = {os.readlink(path): path for path in paths if os.path.exists(path)}
-    return next(path for name, path in names.items() if name.startswith(str(folder)))
+    path = next(path for name, path in names.items() if name.startswith(str(folder)))
+    return int(os.path.basename(path))
 
 
 class Views(torch.autograd.Function):
@@ -287,10 +289,9 @@ def test_a_corrupt_file_is_an_error_and_never_a_gradient(tmp_path):
     x = leaf()
     with berth.torch.offload("64KiB", swap_dir=tmp_path):
         loss = chain(x)
-    with open(swap_file(tmp_path), "r+b") as file:
-        file.write(b"corrupt")
-        file.flush()
-        os.fsync(file.fileno())
+    sector = mmap.mmap(-1, 4 * KIB)  # aligned, for direct I/O
+    sector.write(b"corrupt")
+    os.pwrite(swap_descriptor(tmp_path), sector, 0)
     for _ in range(2):
         with pytest.raises(berth.FileError, match=r"checksum|corrupt"):
             loss.backward(retain_graph=True)
