@@ -57,7 +57,8 @@ typedef page_record {
     byte frame, side; /* masks of blocks */
     byte slot = NOTHING;
     byte pins; /* a mask of threads */
-    bool is_hinted, was_freed, is_watched
+    bool is_hinted, was_freed, is_watched;
+    bool has_needed_load /* in flight, for a fault or a pin */
 }
 
 typedef slot_record {
@@ -82,6 +83,8 @@ chan pauses = [0] of { bit }; /* a rendezvous ends the sender's atomic run */
 #define HAS_FRAME(p) (pages[p].state >= LOADING)
 #define IN_FLIGHT(p) (pages[p].state == LOADING || pages[p].state == SAVING)
 #define ANY_IN_FLIGHT (IN_FLIGHT(0) || IN_FLIGHT(1))
+#define IS_AWAITED(p, awaits_needed_loads) \
+    (IN_FLIGHT(p) && ((awaits_needed_loads) || !pages[p].has_needed_load))
 #define IS_UNHELD(p) (!pages[p].is_hinted && pages[p].pins == 0)
 #define MAY_GO(p, s) (pages[p].state == (s) && IS_UNHELD(p))
 #define IS_CLEAN_VICTIM(p) (MAY_GO(p, CLEAN) || MAY_GO(p, SAVING))
@@ -201,6 +204,7 @@ inline frame_take(p)
 inline load(p, is_needed)
 {
     pages[p].is_watched = !is_needed;
+    pages[p].has_needed_load = is_needed;
     pages[p].state = LOADING;
     pages[p].access = (LOAD_IS_IN_PLACE -> WRITE : NO_ACCESS);
     slot = pages[p].slot;
@@ -212,6 +216,7 @@ inline load(p, is_needed)
     fi;
     slot = NOTHING;
     lock();
+    pages[p].has_needed_load = false;
     if
     :: !has_failed && !pages[p].was_freed ->
         end_transfer(p, true);
@@ -238,7 +243,7 @@ inline fill(p)
 }
 
 /* Leaves `donor` at NOTHING, and `is_stuck` false, if it has only done a step towards one. */
-inline find_donor()
+inline find_donor(awaits_needed_loads)
 {
     if
     :: IS_VICTIM(0) -> donor = 0
@@ -254,7 +259,8 @@ inline find_donor()
         :: else -> donor = NOTHING; is_stuck = has_failed
         fi
     :: else ->
-        is_stuck = donor == NOTHING && !ANY_IN_FLIGHT;
+        is_stuck = donor == NOTHING && !IS_AWAITED(0, awaits_needed_loads) &&
+                   !IS_AWAITED(1, awaits_needed_loads);
         if
         :: donor == NOTHING && !is_stuck -> await_transfer()
         :: else
@@ -272,7 +278,7 @@ inline page_fetch(p, is_needed)
     do
     ::  if
         :: !is_forking && resident >= FRAMES ->
-            find_donor();
+            find_donor(!is_needed);
             if
             :: donor == NOTHING && !is_stuck -> break
             :: else
@@ -281,10 +287,11 @@ inline page_fetch(p, is_needed)
         fi;
         if
         :: is_stuck && !is_needed -> break
-        :: is_stuck && is_needed && !has_failed && pages[1 - p].is_hinted ->
+        :: is_stuck && is_needed && pages[1 - p].is_hinted ->
             pages[1 - p].is_hinted = false;
+            has_failed = false;
             break
-        :: is_stuck && is_needed && has_failed ->
+        :: is_stuck && is_needed && has_failed && !pages[1 - p].is_hinted ->
             if
             :: break
             :: has_failed = false /* a frame is lent */
