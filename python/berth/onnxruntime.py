@@ -14,6 +14,7 @@ __all__ = ["install"]
 _runtime = needed("onnxruntime")
 _SHARES_ALLOCATORS = "session.use_env_allocators"
 _SHRINKS_ARENAS = "memory.enable_memory_arena_shrinkage"
+_is_replaced = False
 
 
 def _configure(options: Any) -> None:
@@ -39,6 +40,19 @@ def _drop_shrinking_of_the_cpu() -> None:
     _runtime.RunOptions.add_run_config_entry = add_run_config_entry
 
 
+def _notice_other_allocators(name: str) -> None:
+    """An allocator that the script registers for the CPU takes the place of Berth's."""
+    stock = getattr(_runtime, name)
+
+    @functools.wraps(stock)
+    def register(first: Any, *more: Any) -> None:
+        global _is_replaced
+        stock(first, *more)
+        _is_replaced |= not isinstance(first, str) or first == "CPUExecutionProvider"
+
+    setattr(_runtime, name, register)
+
+
 @functools.cache
 def _serve() -> None:
     _runtime.SessionOptions().register_custom_ops_library(os.fspath(LIBRARY))
@@ -50,11 +64,14 @@ def _serve() -> None:
         self: Any, path_or_bytes: Any, sess_options: Any = None, *more: Any, **keywords: Any
     ) -> None:
         options = _runtime.SessionOptions() if sess_options is None else sess_options
-        _configure(options)
+        if not _is_replaced:
+            _configure(options)
         stock(self, path_or_bytes, options, *more, **keywords)
 
     _runtime.InferenceSession.__init__ = __init__
     _drop_shrinking_of_the_cpu()
+    _notice_other_allocators("create_and_register_allocator")
+    _notice_other_allocators("create_and_register_allocator_v2")
 
 
 def install(*, capacity: Size | None = None, swap: bool = False) -> None:

@@ -34,7 +34,8 @@ berth_status berth_python_serve_onnxruntime(berth_manager *manager)
                sizeof(create_env));
     }
     if (create_env == NULL || create_env(ORT_LOGGING_LEVEL_WARNING, "berth", &env) != NULL) {
-        return berth_fail(BERTH_ERR_UNSUPPORTED, "Berth works with ONNX Runtime from 1.17 on");
+        return berth_fail(BERTH_ERR_UNSUPPORTED,
+                          "berth.onnxruntime needs ONNX Runtime 1.23 or later");
     }
     return berth_onnxruntime_register(manager, api, env, &adapter);
 }

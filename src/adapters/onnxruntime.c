@@ -8,6 +8,13 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* Quantized kernels read past a block on arm64, where the runtime's own allocator adds this. */
+#ifdef __aarch64__
+#define OVERRUN_BYTES 30
+#else
+#define OVERRUN_BYTES 0
+#endif
+
 struct berth_onnxruntime {
     berth_ort_allocator table; /* the runtime passes its address back */
     berth_ort_calls ort;
@@ -36,7 +43,8 @@ static void *allocate(berth_ort_allocator *self, size_t bytes)
 {
     berth_onnxruntime *adapter = (berth_onnxruntime *)self;
     void *block = NULL;
-    if (berth_alloc(adapter->manager, bytes, NULL, &block) != BERTH_OK) {
+    uint64_t padded = berth_max(bytes, bytes + OVERRUN_BYTES);
+    if (berth_alloc(adapter->manager, padded, NULL, &block) != BERTH_OK) {
         adapter->throw_bad_alloc();
     }
     return block;

@@ -87,6 +87,25 @@ def test_berth_run_serves_sessions_except_under_a_hard_capacity(python, flags, c
     assert python("-m", "berth", "run", *flags, "script.py", script=script).stdout == wanted
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        "create_and_register_allocator(cpu, small)",
+        "create_and_register_allocator_v2('CPUExecutionProvider', cpu, {}, small)",
+    ],
+)
+def test_a_scripts_own_shared_allocator_is_not_forced_on_its_sessions(python, call):
+    script = f"""{START}
+kind = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR
+cpu = onnxruntime.OrtMemoryInfo("Cpu", kind, 0, onnxruntime.OrtMemType.DEFAULT)
+small = onnxruntime.OrtArenaCfg(2 << 20, -1, -1, -1)
+onnxruntime.{call}
+print(run(1024))
+"""
+    wanted = python(script=script).stdout
+    assert python("-m", "berth", "run", "script.py", script=script).stdout == wanted
+
+
 def test_the_manuals_example_runs_on_berth(python):
     (example,) = examples("onnxruntime", "python")
     check = "\nrun(256, session)\nassert berth.stats().peak_live_bytes >= 8 << 20"
