@@ -1,5 +1,6 @@
 /* Paging where the system refuses something: it works all the same, or says why not. Each case is a
  * child, whose seccomp filter or limit ends with it. */
+#include "core/core.h"
 #include "support/paging.h"
 
 #include <errno.h>
@@ -11,7 +12,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/personality.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <sys/vfs.h>
 #include <unistd.h>
@@ -91,11 +94,16 @@ static void assert_passes(int (*function)(void *), void *argument)
     }
 }
 
-static int page_as_nobody(__attribute__((unused)) void *argument)
+static void give_up_root(void)
 {
     if (geteuid() == 0 && (setgroups(0, NULL) != 0 || setgid(NOBODY) != 0 || setuid(NOBODY) != 0)) {
         leave(STATUS_OF_SKIP, "this container has no other user than root");
     }
+}
+
+static int page_as_nobody(__attribute__((unused)) void *argument)
+{
+    give_up_root();
     page_and_store();
     return 0;
 }
@@ -128,19 +136,20 @@ TEST(a_ring_that_cannot_be_entered_is_done_without)
     assert_passes(page_without_entering_a_ring, NULL);
 }
 
+static _Alignas(BERTH_SECTOR) uint64_t stored[3 * MIB];
+
 static void store_and_restore(const rig *r, uint64_t seed)
 {
-    static uint64_t words[3 * MIB];
     uint32_t flags = BERTH_TRANSFER_HOST_MEMORY;
     berth_token token = 0;
-    fill_words(words, sizeof(words), seed);
-    assert_ok(berth_store(r->manager, words, sizeof(words), flags | BERTH_TRANSFER_TO_DISK, NULL,
+    fill_words(stored, sizeof(stored), seed);
+    assert_ok(berth_store(r->manager, stored, sizeof(stored), flags | BERTH_TRANSFER_TO_DISK, NULL,
                           &token));
     assert_ok(berth_token_wait(r->manager, token, NULL));
-    memset(words, 0, sizeof(words));
-    assert_ok(berth_restore(r->manager, token, words, flags, NULL));
+    memset(stored, 0, sizeof(stored));
+    assert_ok(berth_restore(r->manager, token, stored, flags, NULL));
     assert_ok(berth_token_wait(r->manager, token, NULL));
-    require(has_words(words, sizeof(words), seed), "the token has other bytes");
+    require(has_words(stored, sizeof(stored), seed), "the token has other bytes");
 }
 
 static int store_after_closing_low_numbers(__attribute__((unused)) void *argument)
@@ -327,6 +336,47 @@ TEST(near_the_limit_on_mappings_paging_works_or_names_the_limit)
     assert_passes(page_with_few_mappings, &(uint64_t){3 * FRAMES});
 }
 
+/* In RAM, the kernel hands each request to a thread of the ring's. */
+static int store_with_no_more_threads(__attribute__((unused)) void *argument)
+{
+    give_up_root();
+    rig r = rig_on("host", MANAGER(.swap_dir = "/dev/shm"));
+    berth_token first = 0; /* which starts Berth's own threads, and reads nothing */
+    assert_ok(berth_store(r.manager, stored, BERTH_SECTOR,
+                          BERTH_TRANSFER_HOST_MEMORY | BERTH_TRANSFER_TO_DISK, NULL, &first));
+    assert_ok(berth_token_wait(r.manager, first, NULL));
+    setrlimit(RLIMIT_NPROC, &(struct rlimit){1, 1});
+    store_and_restore(&r, 1);
+    return 0;
+}
+
+TEST(a_ring_that_can_start_no_thread_is_done_without)
+{
+    assert_passes(store_with_no_more_threads, NULL);
+}
+
+static int refuse_straight_reads(__attribute__((unused)) void *user, berth_io_request *request)
+{
+    uint64_t offset = berth_address(request->memory) - berth_address(stored);
+    return !request->writes && offset < sizeof(stored) ? EIO : 0;
+}
+
+static int restore_on_an_old_kernel(__attribute__((unused)) void *argument)
+{
+    if (IS_EMULATED || personality(UNAME26) < 0) {
+        leave(STATUS_OF_SKIP, "this system cannot pass for Linux 2.6");
+    }
+    rig r = rig_on("host", MANAGER());
+    r.manager->tiers.queue.tamper.function = refuse_straight_reads;
+    store_and_restore(&r, 1);
+    return 0;
+}
+
+TEST(an_old_kernel_reads_nothing_straight_into_memory_that_a_fork_copies)
+{
+    assert_passes(restore_on_an_old_kernel, NULL);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -340,6 +390,8 @@ int main(void)
         cmocka_unit_test(paging_needs_no_direct_io),
         cmocka_unit_test(paging_needs_no_huge_pages),
         cmocka_unit_test(without_mremap_dontunmap_paging_says_why_not_and_the_manager_goes_on),
-        cmocka_unit_test(near_the_limit_on_mappings_paging_works_or_names_the_limit)};
+        cmocka_unit_test(near_the_limit_on_mappings_paging_works_or_names_the_limit),
+        cmocka_unit_test(a_ring_that_can_start_no_thread_is_done_without),
+        cmocka_unit_test(an_old_kernel_reads_nothing_straight_into_memory_that_a_fork_copies)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -20,8 +20,8 @@ typedef struct pending {
 typedef struct berth_ring {
     struct io_uring ring;
     berth_descriptor descriptor;
-    /* The program has closed the descriptor, or the system refuses to enter the ring. Requests are
-     * then done one at a time, without it. */
+    /* The program has closed the descriptor, or the system refuses to enter the ring or to give it
+     * threads. Requests are then done one at a time, without it. */
     bool is_lost;
     pending untaken[BERTH_IO_DEPTH]; /* by the kernel, the oldest first */
     size_t untaken_count;
@@ -133,7 +133,9 @@ unsigned berth_ring_reap(berth_ring *ring, int64_t *result)
         }
     }
     unsigned slot = (unsigned)entry->user_data;
-    *result = entry->res;
+    /* The kernel cancels a request for which it can start no thread. */
+    ring->is_lost |= entry->res == -ECANCELED;
+    *result = entry->res == -ECANCELED ? -EAGAIN : entry->res;
     io_uring_cq_advance(&ring->ring, 1);
     return slot;
 }

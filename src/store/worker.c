@@ -5,8 +5,9 @@
 
 #include <errno.h>
 #include <fcntl.h>
-
 #include <string.h>
+#include <sys/utsname.h>
+#include <unistd.h>
 
 #define TRIES 3 /* of a device call whose failure no one could act on */
 
@@ -24,6 +25,7 @@ typedef struct transfer {
 /* The state of a worker's thread. Jobs overlap, so that short ones keep the disk busy too. */
 typedef struct progress {
     berth_io_worker *worker;
+    bool may_go_straight;
     berth_io_job *current; /* whose pieces are being started */
     size_t next_piece;
     transfer transfers[BERTH_IO_DEPTH];
@@ -286,7 +288,8 @@ static void advance(progress *t)
         return;
     }
     /* A paged frame may be moved while the kernel is still transferring to it. */
-    bool may_go_straight = (job->address | piece->bytes | piece->offset) % BERTH_SECTOR == 0 &&
+    bool may_go_straight = t->may_go_straight &&
+                           (job->address | piece->bytes | piece->offset) % BERTH_SECTOR == 0 &&
                            !berth_faults_cover(job->address);
     t->transfers[slot] = (transfer){job, piece, job->address,
                                     .is_straight = may_go_straight && is_in_reach(t->worker, job)};
@@ -296,9 +299,20 @@ static void advance(progress *t)
     note_outcome(t, job, status);
 }
 
+/* After a fork, a write beside a direct read may copy the page that the read is filling. From Linux
+ * 5.8 on it copies one small page, which matters if that has several sectors. From 6.5 on, a fork
+ * leaves such a page to the parent. */
+static bool straight_reads_survive_forks(void)
+{
+    struct utsname system;
+    uname(&system);
+    return strverscmp(system.release, sysconf(_SC_PAGESIZE) == BERTH_SECTOR ? "5.8" : "6.5") >= 0;
+}
+
 static void *work(void *argument)
 {
-    for (progress t = {argument};;) {
+    berth_io_worker *worker = argument;
+    for (progress t = {worker, worker->writes || straight_reads_survive_forks()};;) {
         bool has_slot = t.in_flight < BERTH_IO_DEPTH;
         berth_io_job *job =
             has_slot && t.current == NULL ? berth_io_queue_take(t.worker, t.in_flight == 0) : NULL;
