@@ -37,11 +37,15 @@ static void leave_room(int resource, int64_t bytes)
 }
 
 static bool refuses_moves;
+static bool moves_half;  /* and then fails, as Linux may from 6.17 on */
+static bool shows_zeros; /* a page that has lost half of its frame has been opened */
 static unsigned moves;
 static unsigned moves_until_full; /* after so many, the process has no room left; 0 for never */
 static int full_resource;
 
 #if !IS_SANITIZED
+static const volatile char *half_moved;
+
 /* The library is linked statically, so it calls this. */
 /* NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name) */
 void *mremap(void *from, size_t bytes, size_t new_bytes, int flags, ...)
@@ -56,11 +60,26 @@ void *mremap(void *from, size_t bytes, size_t new_bytes, int flags, ...)
         errno = ENOMEM;
         return MAP_FAILED;
     }
+    if (to != NULL && moves_half) {
+        syscall(SYS_mremap, from, bytes / 2, bytes / 2, flags, to);
+        half_moved = from;
+        errno = ENOMEM;
+        return MAP_FAILED;
+    }
     long moved = syscall(SYS_mremap, from, bytes, new_bytes, flags, to);
     if (to != NULL && moves_until_full != 0 && --moves_until_full == 0) {
         leave_room(full_resource, -2 * (int64_t)HUGE_PAGE);
     }
     return berth_pointer((uint64_t)moved);
+}
+
+/* NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name) */
+int mprotect(void *start, size_t bytes, int protection)
+{
+    int result = (int)syscall(SYS_mprotect, start, bytes, protection);
+    shows_zeros |=
+        result == 0 && start == half_moved && protection != PROT_NONE && *half_moved == 0;
+    return result;
 }
 #endif
 
@@ -310,6 +329,26 @@ TEST(the_pagers_records_fit_under_a_limit)
     run_case(page_a_block, (setting){RLIMIT_AS, true, 600 * MIB});
 }
 
+static int move_half_of_a_frame(__attribute__((unused)) void *argument)
+{
+    rig r = rig_paging(48, NULL);
+    char *first = alloc_on(&r, 48 * PAGE, NULL);
+    memset(first, 7, 48 * PAGE);
+    moves_half = true;
+    unsigned moves_before = moves;
+    char *second = alloc_filled(&r, 16 * PAGE, 2);
+    moves_half = false;
+    CHECK(moves > moves_before && !shows_zeros);
+    CHECK(has_words(second, 16 * PAGE, 2));
+    CHECK(first[0] == 7 && memcmp(first, first + 1, 48 * PAGE - 1) == 0);
+    return 0;
+}
+
+TEST(a_page_whose_frame_has_moved_in_part_is_not_opened_again)
+{
+    run_case(move_half_of_a_frame, (setting){0});
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -321,6 +360,7 @@ int main(void)
         cmocka_unit_test(idle_pages_serve_a_request_with_no_room_for_a_move),
         cmocka_unit_test(registered_and_sleeping_blocks_keep_their_bytes_under_a_limit),
         cmocka_unit_test(the_pagers_records_fit_under_a_limit),
+        cmocka_unit_test(a_page_whose_frame_has_moved_in_part_is_not_opened_again),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

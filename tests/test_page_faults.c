@@ -9,6 +9,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -362,6 +363,62 @@ TEST(with_every_frame_pinned_a_fault_does_not_wait_for_the_load_of_another)
     assert_int_equal(in_child(fault_beside_a_slow_load, NULL).status, 0);
 }
 
+static int read_from_the_end(void *block)
+{
+    uint64_t *words = block;
+    uint64_t zeros = 0;
+    for (uint64_t i = BYTES / sizeof(*words); i-- > 0;) {
+        zeros += words[i] == 0;
+    }
+    return zeros != 0;
+}
+
+TEST(advice_about_forks_does_not_follow_a_frame_into_another_block)
+{
+    NEEDS_PLAIN_MEMORY();
+    const int advice[] = {MADV_WIPEONFORK, MADV_DONTFORK};
+    for (size_t i = 0; i < BERTH_COUNT(advice); i++) {
+        rig r = rig_paging(FRAMES, NULL);
+        char *advised = alloc_filled(&r, FRAMES * PAGE, 1);
+        assert_int_equal(madvise(advised, FRAMES * PAGE, advice[i]), 0);
+        assert_int_equal(in_child(read_from_the_end, alloc_filled(&r, BYTES, 2)).status, 0);
+        rig_close(&r);
+    }
+}
+
+static size_t bytes_of_locals;
+
+static void crash_in_handler(int number)
+{
+    static int runs;
+    volatile char *locals = __builtin_alloca(bytes_of_locals);
+    locals[0] = (char)number;
+    if (++runs == 1000) {
+        _exit(1);
+    }
+    *kept = locals[0];
+}
+
+static int crash_on_a_signal_stack(__attribute__((unused)) void *argument)
+{
+    const size_t guard = 64 * KIB;
+    const size_t room = 256 * KIB;
+    kept = mmap(NULL, guard + room, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    assert_int_equal(mprotect(kept, guard, PROT_NONE), 0);
+    assert_int_equal(sigaltstack(&(stack_t){.ss_sp = kept + guard, .ss_size = room}, NULL), 0);
+    rig_paging(FRAMES, NULL);
+    berth_paging_chain(&(struct sigaction){.sa_handler = crash_in_handler}, NULL);
+    return *(volatile char *)kept;
+}
+
+TEST(a_handler_that_faults_itself_ends_the_program)
+{
+    NEEDS_PLAIN_MEMORY();
+    for (bytes_of_locals = KIB; bytes_of_locals < 64 * KIB; bytes_of_locals += 7 * KIB) {
+        assert_int_equal(in_child(crash_on_a_signal_stack, NULL).status, 128 + SIGSEGV);
+    }
+}
+
 int main(void)
 {
     close(mkstemp(path));
@@ -380,6 +437,8 @@ int main(void)
         cmocka_unit_test(a_fault_that_cannot_be_served_goes_to_the_users_function),
         cmocka_unit_test(a_trim_gives_back_a_page_that_was_freed_while_it_was_saved),
         cmocka_unit_test(with_every_frame_pinned_a_fault_does_not_wait_for_the_load_of_another),
+        cmocka_unit_test(advice_about_forks_does_not_follow_a_frame_into_another_block),
+        cmocka_unit_test(a_handler_that_faults_itself_ends_the_program),
     };
     int failed = cmocka_run_group_tests(tests, NULL, NULL);
     unlink(path);

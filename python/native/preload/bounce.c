@@ -85,7 +85,8 @@ ssize_t berth_bounce(const berth_transfer *transfer, const struct iovec *parts, 
     ssize_t moved = 0;
     for (bool goes_on = true; goes_on;) {
         position first = at;
-        size_t bytes = advance(&at, buffer, PIECE_BYTES, transfer->fills ? COUNT_ONLY : TO_BUFFER);
+        bool overwrites = transfer->fills && !transfer->may_skip;
+        size_t bytes = advance(&at, buffer, PIECE_BYTES, overwrites ? COUNT_ONLY : TO_BUFFER);
         moved = transfer->move(transfer, (struct iovec){buffer, bytes}, done);
         if (moved > 0 && transfer->fills) {
             /* With MSG_TRUNC, a socket reports more than it has stored. */

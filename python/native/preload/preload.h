@@ -95,6 +95,7 @@ struct berth_transfer {
     int descriptor, flags;
     off_t offset; /* -1 for the file's own position */
     void *subject;
+    bool may_skip; /* bytes that it counts, and leave the memory as it was */
 };
 
 /* False for a list that the kernel would refuse. */

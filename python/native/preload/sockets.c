@@ -30,6 +30,7 @@ BERTH_STAND_IN(ssize_t, recvmsg, int socket, struct msghdr *message, int flags)
 {
     bool waits_for_all = (flags & (MSG_WAITALL | MSG_PEEK)) == MSG_WAITALL;
     berth_transfer transfer = {move_piece, true, !waits_for_all, socket, flags, .subject = message};
+    transfer.may_skip = (flags & MSG_TRUNC) != 0;
     return is_paged(message) ? berth_bounce(&transfer, message->msg_iov, message->msg_iovlen)
                              : berth_libc()->recvmsg(socket, message, flags);
 }

@@ -21,6 +21,7 @@ static served ranges[MOST_RANGES];
 static size_t range_count;
 static struct sigaction chained;
 static berth_lock lock; /* over changes to all of these; signals are blocked under it */
+static _Atomic(uint64_t) handler_frame; /* that has called the program's handler last, or 0 */
 
 void berth_faults_block_signals(sigset_t *before)
 {
@@ -105,6 +106,16 @@ static void end_as_by_default(const siginfo_t *info)
     }
 }
 
+/* A handler that faults itself is run again, deeper on the signal stack. Past the stack's end the
+ * kernel would start at its top, for ever. Says whether the frame is about the last that fits. */
+static bool note_frame(const stack_t *stack, uint64_t frame)
+{
+    uint64_t outer = atomic_exchange(&handler_frame, frame);
+    uint64_t bottom = berth_address(stack->ss_sp);
+    bool is_nested = bottom <= frame && frame < outer && outer < bottom + stack->ss_size;
+    return is_nested && frame - bottom < 2 * (outer - frame);
+}
+
 static BERTH_NOINLINE void pass_on(siginfo_t *info, ucontext_t *context)
 {
     struct sigaction action;
@@ -112,7 +123,8 @@ static BERTH_NOINLINE void pass_on(siginfo_t *info, ucontext_t *context)
     if (action.sa_handler == SIG_IGN && info->si_code <= 0) {
         return;
     }
-    if (action.sa_handler == SIG_DFL || action.sa_handler == SIG_IGN) {
+    if (action.sa_handler == SIG_DFL || action.sa_handler == SIG_IGN ||
+        note_frame(&context->uc_stack, berth_address(__builtin_frame_address(0)))) {
         end_as_by_default(info);
         return;
     }
@@ -128,6 +140,7 @@ static BERTH_NOINLINE void pass_on(siginfo_t *info, ucontext_t *context)
     } else {
         action.sa_handler(SIGSEGV);
     }
+    atomic_store(&handler_frame, 0);
 }
 
 static void handle(int number, siginfo_t *info, void *context)

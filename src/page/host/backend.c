@@ -236,6 +236,7 @@ static void on_fork(void *owner, berth_fork_phase phase)
         while (pager->in_state[BERTH_LOADING] + pager->in_state[BERTH_SAVING] != 0) {
             pthread_cond_wait(&host->transfer_ended, &pager->lock);
         }
+        berth_frames_before_fork(pager);
         berth_swap_file_before_fork(&host->swap);
         host->forks++;
     } else if (phase == BERTH_FORK_PARENT || phase == BERTH_FORK_CHILD) {

@@ -32,6 +32,13 @@ static int blank(const berth_pager *pager, uint64_t address)
     return 0;
 }
 
+static void empty(const berth_pager *pager, uint64_t address)
+{
+    if (blank(pager, address) != 0) {
+        madvise(berth_pointer(address), pager->page_bytes, MADV_DONTNEED);
+    }
+}
+
 static int move(const berth_pager *pager, uint64_t from, uint64_t to)
 {
     return mremap(berth_pointer(from), pager->page_bytes, pager->page_bytes,
@@ -83,6 +90,13 @@ void berth_frames_close(berth_pager *pager)
     }
 }
 
+/* A program's advice stays with a frame, which by now may be under another block. */
+void berth_frames_before_fork(const berth_pager *pager)
+{
+    madvise(pager->host->mapping, pager->host->mapping_bytes, MADV_DOFORK);
+    madvise(pager->host->mapping, pager->host->mapping_bytes, MADV_KEEPONFORK);
+}
+
 static int protection_of(const berth_page *page)
 {
     if (page->state == BERTH_SAVING) {
@@ -118,23 +132,21 @@ int berth_frame_make(berth_pager *pager, berth_page *receiver, uint64_t to)
     return error;
 }
 
-/* The page loses its access first: an emptied mapping would read as zeros. */
+/* The page loses its access first: an emptied mapping would read as zeros. It loses its frame even
+ * if the move fails, since a part of the frame may have moved. */
 int berth_frame_take(berth_pager *pager, berth_page *from, berth_page *receiver, uint64_t to)
 {
     BERTH_ASSERT_PAGER_LOCKED(pager);
     uint64_t start = berth_page_start(pager, from);
     int error = to != 0 ? set_protection(pager, from, PROT_NONE) : blank(pager, start);
-    error = error == 0 && to != 0 ? move(pager, start, to) : error;
     if (error != 0) {
-        if (to != 0) {
-            blank(pager, to); /* which a failed move may have unmapped */
-        }
         berth_frame_protect(pager, from);
         return error;
     }
     if (to != 0) {
-        blank(pager, start); /* if that fails, the mapping is empty and closed all the same */
-        error = protect(pager, to, WRITABLE);
+        error = move(pager, start, to);
+        empty(pager, start);
+        error = error != 0 ? error : protect(pager, to, WRITABLE);
         receiver->frame_forks = from->frame_forks;
         berth_limit_note_sparse(pager, receiver, from->may_be_sparse);
     } else {
@@ -149,7 +161,7 @@ int berth_frame_take(berth_pager *pager, berth_page *from, berth_page *receiver,
         berth_replacement_note_eviction(pager, from);
     }
     if (error != 0) {
-        berth_frame_discard(pager, receiver, to);
+        berth_frame_discard(pager, receiver, to); /* a failed move may have unmapped `to` */
     }
     return error;
 }
@@ -171,9 +183,7 @@ int berth_frame_move_in(berth_pager *pager, berth_page *page, uint64_t side)
 void berth_frame_discard(berth_pager *pager, berth_page *receiver, uint64_t side)
 {
     BERTH_ASSERT_PAGER_LOCKED(pager);
-    if (blank(pager, side) != 0) {
-        madvise(berth_pointer(side), pager->page_bytes, MADV_DONTNEED);
-    }
+    empty(pager, side);
     berth_limit_note_sparse(pager, receiver, false);
     pager->resident--;
 }

@@ -105,10 +105,11 @@ typedef struct berth_host_pages {
 
 berth_status berth_frames_open(berth_pager *pager);
 void berth_frames_close(berth_pager *pager);
+void berth_frames_before_fork(const berth_pager *pager);
 /* Gives a resident page the access that its state and its watch call for. */
 int berth_frame_protect(berth_pager *pager, berth_page *page);
 /* Takes the frame of an idle or a clean page, and maps it, writable, at the address `to`. An
- * address of 0 gives it back to the system. */
+ * address of 0 gives it back to the system. After a failure, the page may have lost its frame. */
 int berth_frame_take(berth_pager *pager, berth_page *from, berth_page *receiver, uint64_t to);
 /* Maps a new frame of zeros at `to`, for `receiver`. */
 int berth_frame_make(berth_pager *pager, berth_page *receiver, uint64_t to);

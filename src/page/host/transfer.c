@@ -245,16 +245,14 @@ static int give_frame(berth_pager *pager, berth_page *donor, berth_page *receive
     if (donor != NULL) {
         host->saves_owed += donor->is_saved_early;
         end_early_save(host, donor);
-        if (!receiver->is_zero && donor->frame_forks == host->forks) {
-            /* Before Linux 6.17, a frame that the program has advised or locked in part cannot
-             * move. */
-            int error = berth_frame_take(pager, donor, receiver, to);
-            if (error == 0 || !berth_page_has_frame(donor)) {
-                return error;
-            }
+        /* Before Linux 6.17, a frame that the program has advised or locked in part cannot move. */
+        if (!receiver->is_zero && donor->frame_forks == host->forks &&
+            berth_frame_take(pager, donor, receiver, to) == 0) {
+            return 0;
         }
     }
-    int error = donor != NULL ? berth_frame_take(pager, donor, NULL, 0) : 0;
+    bool has_old_frame = donor != NULL && berth_page_has_frame(donor);
+    int error = has_old_frame ? berth_frame_take(pager, donor, NULL, 0) : 0;
     return error != 0 ? error : berth_frame_make(pager, receiver, to);
 }
 

@@ -94,6 +94,14 @@ def datagrams():
     assert target[:1001].tobytes() == WANT[:1000] + b"\1"
 
 
+def skipped_bytes_of_a_stream_are_not_stored():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        ours, theirs = socket.create_connection(server.getsockname()), server.accept()[0]
+    ours.sendall(b"abcd")
+    assert theirs.recv_into(target := away(), 4, socket.MSG_TRUNC | socket.MSG_WAITALL) == 4
+    assert (target == 1).all()
+
+
 def a_pipe_gives_what_it_has():
     reader, writer = os.pipe()
     os.write(writer, b"abc")
@@ -131,6 +139,7 @@ for each in [
     streams,
     sockets,
     datagrams,
+    skipped_bytes_of_a_stream_are_not_stored,
     a_pipe_gives_what_it_has,
     random_bytes,
     blocked_signals,

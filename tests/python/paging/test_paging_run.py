@@ -35,7 +35,7 @@ def test_it_says_once_where_it_swaps_and_sums_up(python, tmp_path):
 
 
 def test_calls_through_libc_take_pages_that_are_away(python):
-    assert len(python(*SMALL, Path(__file__).with_name("libc_calls.py")).stdout.split()) == 8
+    assert len(python(*SMALL, Path(__file__).with_name("libc_calls.py")).stdout.split()) == 9
 
 
 def test_a_real_fault_reaches_faulthandler_also_after_a_subprocess(python):
