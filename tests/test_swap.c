@@ -251,6 +251,31 @@ TEST(an_acquire_that_is_too_large_says_what_it_takes_in_all)
     rig_close(&r);
 }
 
+TEST(what_fits_by_remapping_or_moving_is_served_though_nothing_can_be_evicted)
+{
+    const uint64_t flags[] = {0, BERTH_MANAGER_NO_VIRTUAL_MEMORY};
+    for (size_t f = 0; f < BERTH_COUNT(flags); f++) {
+        rig r = rig_on_sim(REAL_SIM(),
+                           MANAGER(.capacity_bytes = 8 * UNIT, .segment_bytes = 8 * UNIT,
+                                   .host_limit_bytes = UNIT,
+                                   .flags = BERTH_MANAGER_SWAP | BERTH_MANAGER_NO_DISK | flags[f]));
+        berth_buffer b[9];
+        for (uint64_t i = 0; i < BERTH_COUNT(b); i++) {
+            b[i] = make_buffer(&r, r.a, UNIT, i);
+        }
+        assert_int_equal(swap_stats_of(&r).host_bytes, UNIT);
+        assert_ok(berth_buffer_drop(r.manager, b[2]));
+        assert_ok(berth_buffer_drop(r.manager, b[5]));
+        alloc_on(&r, 2 * UNIT, r.a);
+        void *block = NULL;
+        assert_fails(berth_alloc(r.manager, UNIT, r.a, &block), BERTH_ERR_NO_MEMORY,
+                     "the host tier is full");
+        assert_buffer(&r, r.a, b[3], 3);
+        assert_buffer(&r, r.a, b[4], 4);
+        rig_close(&r);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -266,6 +291,7 @@ int main(void)
         cmocka_unit_test(a_shortage_names_what_is_never_to_be_swapped),
         cmocka_unit_test(another_managers_handles_are_refused),
         cmocka_unit_test(an_acquire_that_is_too_large_says_what_it_takes_in_all),
+        cmocka_unit_test(what_fits_by_remapping_or_moving_is_served_though_nothing_can_be_evicted),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

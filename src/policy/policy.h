@@ -153,7 +153,7 @@ berth_status berth_policy_check(const berth_policy *policy);
 berth_status berth_policy_choose_copy_stream(berth_policy *policy, berth_stream **stream);
 /* Moves or evicts buffers, so that another try at the request may succeed. Slow; waits. */
 berth_status berth_policy_rearrange(berth_policy *policy, const berth_request *request,
-                                    bool may_remap, bool *has_helped);
+                                    bool may_remap, bool may_evict, bool *has_helped);
 /* berth_compact(). Slow; waits. */
 berth_status berth_policy_compact(berth_policy *policy, berth_request request);
 

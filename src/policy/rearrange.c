@@ -97,7 +97,7 @@ static berth_status make_moves(berth_policy *policy, const berth_survey *survey,
 typedef struct search {
     berth_policy *policy;
     const berth_request *request;
-    bool may_remap;
+    bool may_remap, may_evict;
     berth_survey survey;
     bool has_helped;
 } search;
@@ -304,8 +304,8 @@ static berth_status take_the_rest(search *s)
 static berth_status try_in_turn(search *s)
 {
     berth_policy *policy = s->policy;
-    bool swaps = policy->buffers->may_swap;
-    BERTH_TRY(evict_farthest(s, true));
+    bool swaps = policy->buffers->may_swap && s->may_evict;
+    BERTH_TRY(s->may_evict ? evict_farthest(s, true) : BERTH_OK);
     if (s->has_helped) {
         return BERTH_OK;
     }
@@ -320,10 +320,10 @@ static berth_status try_in_turn(search *s)
 }
 
 berth_status berth_policy_rearrange(berth_policy *policy, const berth_request *request,
-                                    bool may_remap, bool *has_helped)
+                                    bool may_remap, bool may_evict, bool *has_helped)
 {
     BERTH_ASSERT_SLOW(policy->pool);
-    search s = {policy, request, may_remap};
+    search s = {policy, request, may_remap, may_evict};
     uint64_t held_bytes = policy->pool->totals.held_bytes;
     berth_status status = try_in_turn(&s);
     berth_survey_free(&s.survey);

@@ -16,7 +16,7 @@ uint64_t berth_policy_count_takings(const berth_policy *policy)
 }
 
 /* Moving a page takes longer than evicting or moving its bytes, so where buffers may be evicted, it
- * comes last. */
+ * comes last. If the tiers can take nothing, the request goes on without evictions. */
 static berth_status try_with_buffers(berth_policy *policy, const berth_request *request,
                                      berth_need need, berth_overtaking *overtaking,
                                      berth_span **out)
@@ -24,12 +24,21 @@ static berth_status try_with_buffers(berth_policy *policy, const berth_request *
     berth_pool *pool = policy->pool;
     bool may_remap =
         !policy->buffers->may_swap || !pool->has_pages || pool->capacity_bytes == UINT64_MAX;
+    berth_failure of_tiers;
+    bool may_evict = true;
     berth_status status = berth_policy_try_pool(policy, request, need, may_remap, out);
     for (bool has_helped = true; status == BERTH_ERR_NO_MEMORY && has_helped;) {
         uint64_t takings = berth_policy_count_takings(policy);
         berth_failure failure;
         berth_failure_keep(&failure, status);
-        BERTH_TRY(berth_policy_rearrange(policy, request, may_remap, &has_helped));
+        status = berth_policy_rearrange(policy, request, may_remap, may_evict, &has_helped);
+        if (may_evict && (status == BERTH_ERR_NO_MEMORY || status == BERTH_ERR_IO)) {
+            berth_failure_keep(&of_tiers, status);
+            may_evict = false;
+            may_remap = has_helped = true;
+        } else if (status != BERTH_OK) {
+            return status;
+        }
         if (!has_helped && !may_remap) {
             may_remap = has_helped = true;
         }
@@ -40,7 +49,7 @@ static berth_status try_with_buffers(berth_policy *policy, const berth_request *
         berth_overtaking_note(overtaking, pool, has_lost);
         BERTH_TRY(has_lost ? berth_policy_refuse_if_hopeless(policy, request->bytes) : BERTH_OK);
     }
-    return status;
+    return status == BERTH_ERR_NO_MEMORY && !may_evict ? berth_failure_raise(&of_tiers) : status;
 }
 
 /* A request is refused only after a try that has seen all the memory: one during which no other
