@@ -218,7 +218,10 @@ def main() -> int:
     rows = []
     for ending, prove in (("onnx", prove_onnx), ("tflite", prove_tflite)):
         for path, lower in itertools.product(sorted(folder.glob(f"*.{ending}")), (False, True)):
-            plan = berth.plan(path, in_place=lower, reorder=lower)
+            try:
+                plan = berth.plan(path, in_place=lower, reorder=lower)
+            except berth.Error as error:
+                sys.exit(f"{error}\nThis check needs models whose shapes are fixed.")
             gap = f"{plan.arena_bytes / plan.lower_bound_bytes - 1:.2%}"
             with tempfile.TemporaryDirectory() as scratch:
                 verdicts = prove(path, plan, Path(scratch))

@@ -229,7 +229,9 @@ def _find_files(words: list[str]) -> list[int]:
 def _find_file(words: list[str]) -> int:
     found = _find_files(words)
     if len(found) > 1:
-        raise ArgumentError("give one model or snapshot; a TFLite model's plan is checked alone")
+        raise ArgumentError(
+            "give only one model, snapshot or gzipped file; a TFLite model's plan is checked alone"
+        )
     for word in words if not found else []:
         if kind_by_name(word) is not None:
             os.stat(word)
