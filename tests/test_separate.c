@@ -1,4 +1,5 @@
 /* BERTH_MANAGER_SEPARATE_STREAMS. A stray stream is one that the manager has never heard of. */
+#include "device/device.h"
 #include "support/script.h"
 
 #include <stdlib.h>
@@ -390,6 +391,41 @@ TEST(a_shortage_and_a_trim_wait_for_a_released_graph)
     }
 }
 
+static berth_status (*plain_fence_record)(void *context, void *fence, void *stream);
+static const rig *overtaker;
+static berth_buffer made_meanwhile;
+
+/* The pool is unlocked during a device's call, so another thread could do this. */
+static berth_status make_a_buffer_and_record(void *context, void *fence, void *stream)
+{
+    const rig *r = overtaker;
+    overtaker = NULL;
+    if (r != NULL) {
+        assert_ok(berth_buffer_create(r->manager, BYTES, WITH(.stream = r->a), &made_meanwhile));
+    }
+    return plain_fence_record(context, fence, stream);
+}
+
+TEST(a_dropped_buffer_is_gone_before_another_thread_can_take_its_room)
+{
+    rig r = rig_on_sim(SIM(), MANAGER(.flags = SEPARATE));
+    berth_access first = {0};
+    assert_ok(berth_buffer_create(r.manager, BYTES, NULL, &first.buffer));
+    assert_ok(berth_acquire(r.manager, &first, 1, NULL));
+    assert_ok(berth_note_use(r.manager, first.address, r.a));
+    assert_ok(berth_release(r.manager, &first, 1));
+    plain_fence_record = r.device->table.fence_record;
+    r.device->table.fence_record = make_a_buffer_and_record;
+    overtaker = &r;
+    assert_ok(berth_buffer_drop(r.manager, first.buffer));
+    assert_ok(berth_manager_check(r.manager));
+    berth_access second = {made_meanwhile};
+    assert_ok(berth_acquire(r.manager, &second, 1, r.a));
+    assert_ptr_equal(second.address, first.address);
+    assert_ok(berth_release(r.manager, &second, 1));
+    rig_close(&r);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -407,6 +443,7 @@ int main(void)
         cmocka_unit_test(a_new_stream_does_not_get_a_destroyed_ones_memory),
         cmocka_unit_test(a_released_graphs_memory_comes_back_once_the_device_has_passed),
         cmocka_unit_test(a_shortage_and_a_trim_wait_for_a_released_graph),
+        cmocka_unit_test(a_dropped_buffer_is_gone_before_another_thread_can_take_its_room),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -271,6 +271,7 @@ static berth_status drop_last(berth_manager *manager, berth_buffer buffer, berth
     berth_swapping_note_drop(&manager->policy, storage);
     berth_buffers_remove_view(buffers, &buffers->views.items[index]);
     berth_buffers_remove_storage(buffers, storage);
+    berth_reuse_record_events(&manager->pool);
     return overrun.status == BERTH_OK ? BERTH_OK : berth_failure_raise(&overrun);
 }
 

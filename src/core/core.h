@@ -111,7 +111,8 @@ void berth_manager_announce_block(berth_manager *manager, const berth_block_orde
 
 /* berth_free_on() without its fast path. Called without the lock. */
 berth_status berth_free_slowly(berth_manager *manager, void *address, berth_stream *stream);
-/* Frees a block, unless it is not for `owner` to free. Unlocks. */
+/* Frees a block, unless it is not for `owner` to free. Unlocks, but not once a block of the pool's
+ * is free. */
 berth_status berth_manager_free(berth_manager *manager, uint64_t address, berth_owner owner);
 /* The same, whoever owns it, and with no look at its guards. Unlocks. */
 berth_status berth_manager_free_unchecked(berth_manager *manager, uint64_t address);

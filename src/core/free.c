@@ -38,15 +38,6 @@ static berth_status fence_vanishing_streams(berth_manager *manager, uint64_t add
     return BERTH_OK;
 }
 
-static berth_status free_and_record_events(berth_manager *manager, const berth_span *block)
-{
-    berth_users users = *block->users;
-    uint32_t owner_id = berth_span_stream_id(block);
-    BERTH_TRY(berth_manager_free_now(manager, block->address));
-    berth_reuse_note_free(&manager->pool, owner_id, &users);
-    return BERTH_OK;
-}
-
 berth_status berth_manager_free_unchecked(berth_manager *manager, uint64_t address)
 {
     BERTH_ASSERT_LOCKED(&manager->pool);
@@ -63,10 +54,11 @@ berth_status berth_manager_free_unchecked(berth_manager *manager, uint64_t addre
     if (keeper != NULL) {
         return keeper->keep(manager, address);
     }
-    bool parks = manager->pool.separates_streams && !berth_block_is_foreign(block) &&
-                 !berth_block_is_bare(block) && block->users != NULL;
-    return parks ? free_and_record_events(manager, block)
-                 : berth_manager_free_now(manager, address);
+    if (manager->pool.separates_streams && !berth_block_is_foreign(block) &&
+        !berth_block_is_bare(block) && block->users != NULL) {
+        berth_reuse_note_free(&manager->pool, berth_span_stream_id(block), block->users);
+    }
+    return berth_manager_free_now(manager, address);
 }
 
 berth_status berth_manager_free_now(berth_manager *manager, uint64_t address)
@@ -106,8 +98,7 @@ bool berth_manager_frees_at_once(const berth_manager *manager, const berth_span 
                     berth_gate_has(&manager->pool, BERTH_GATE_HOST_WORK);
     berth_users users = berth_blocks_users(block);
     BERTH_EACH_USER(id, &users) {
-        may_wait |= manager->pool.streams[id]->may_vanish ||
-                    (manager->pool.separates_streams && id != berth_span_stream_id(block));
+        may_wait |= manager->pool.streams[id]->may_vanish;
     }
     return !may_wait;
 }
@@ -201,6 +192,7 @@ berth_status berth_free_slowly(berth_manager *manager, void *address, berth_stre
     BERTH_TRY(berth_manager_enter(manager));
     berth_status status = free_any(manager, berth_address(address), stream);
     if (status == BERTH_OK) {
+        berth_reuse_record_events(&manager->pool);
         berth_manager_end_slow_call(manager, 0);
     }
     return berth_manager_leave(manager, status);

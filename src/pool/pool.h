@@ -251,9 +251,11 @@ berth_status berth_reuse_await(berth_stream *taker, const berth_span *span);
 berth_status berth_reuse_poll(berth_pool *pool);
 /* The same, and says whether all work that was queued before the call is done. */
 bool berth_reuse_finds_device_idle(berth_pool *pool);
-/* After the free of a block with several users: records an event on all but the owner, so that the
- * work which they queue later does not hold the memory back. Unlocks. */
+/* At the free of a block with several users, all but its owner are owed an event, so that the work
+ * which they queue later does not hold the memory back. */
 void berth_reuse_note_free(berth_pool *pool, uint32_t owner_id, const berth_users *users);
+/* Records those events, once no record names the freed block any more. Unlocks. */
+void berth_reuse_record_events(berth_pool *pool);
 
 /* streams.c */
 

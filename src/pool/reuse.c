@@ -87,16 +87,31 @@ bool berth_reuse_finds_device_idle(berth_pool *pool)
     return poll(pool, QUERIES_OF_AN_IDLE_DEVICE) == BERTH_OK && berth_reuse_is_past(pool, now);
 }
 
-/* Without its event, a user's work is polled by the stream's own fence, which may cover more. */
 void berth_reuse_note_free(berth_pool *pool, uint32_t owner_id, const berth_users *users)
 {
     BERTH_ASSERT_LOCKED(pool);
+    BERTH_EACH_USER(id, users) {
+        if (id != owner_id) {
+            berth_users_add(&pool->users_of_frees, id);
+        }
+    }
+}
+
+/* Without its event, a user's work is polled by the stream's own fence, which may cover more. */
+void berth_reuse_record_events(berth_pool *pool)
+{
+    BERTH_ASSERT_LOCKED(pool);
+    if (berth_users_next(&pool->users_of_frees, 0) == 0) {
+        return;
+    }
+    berth_users users = pool->users_of_frees;
+    pool->users_of_frees = (berth_users){{0}};
     if (!berth_pool_try_begin_slow(pool)) {
         return;
     }
-    BERTH_EACH_USER(id, users) {
+    BERTH_EACH_USER(id, &users) {
         berth_stream *user = pool->streams[id];
-        if (id != owner_id && user->phase == BERTH_STREAM_OPEN && !pool->is_quiet) {
+        if (user->phase == BERTH_STREAM_OPEN && !pool->is_quiet) {
             berth_stream_hold(user);
             berth_order_record_event(user);
             berth_stream_release(user, BERTH_OK);

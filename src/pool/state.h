@@ -203,6 +203,7 @@ struct berth_pool {
     berth_span *parked, **parked_tail; /* oldest first */
 
     berth_device_order device_order;
+    berth_users users_of_frees; /* the streams that are owed an event */
 
     berth_condition changed; /* something that a call may be waiting for has ended */
     unsigned waiting_claims; /* calls that have claimed memory, and may be waiting */

@@ -258,8 +258,8 @@ static void make_idle(berth_manager *manager, berth_cut *cut)
     bool is_polled = graph->is_private && berth_pending_can_poll(pool, &cut->users);
     berth_cuts_free(graphs, cut, is_polled ? pool->epoch : 0);
     if (cut->is_pending) {
-        berth_users users = cut->users;
-        berth_reuse_note_free(pool, cut->kind.stream, &users);
+        berth_reuse_note_free(pool, cut->kind.stream, &cut->users);
+        berth_reuse_record_events(pool);
     }
 }
 
