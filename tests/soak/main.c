@@ -181,7 +181,7 @@ int main(int count, char **words)
     }
     bool has_swept_disk = sum.faults[FILE_FAULT] != 0 && sum.faults[OPEN_FAULT] != 0;
     if (o.sweeps && !has_swept_disk && sum.paged_in_pages == 0) {
-        fputs("nothing has left the device\n", stderr);
+        fputs("no transfer of a file was reached\n", stderr);
         return 1;
     }
     return report(&sum, done >= 16 && !o.sweeps) ? 0 : 1;
