@@ -38,6 +38,14 @@ static berth_status fence_vanishing_streams(berth_manager *manager, uint64_t add
     return BERTH_OK;
 }
 
+/* Only the calls that free these blocks record events before they return. Later, a stream may be
+ * gone. */
+static bool records_events(const berth_span *block)
+{
+    return !berth_block_is_foreign(block) && !berth_block_is_bare(block) && block->users != NULL &&
+           (block->mark.owner == BERTH_OWNER_CALLER || block->mark.owner == BERTH_OWNER_BUFFER);
+}
+
 berth_status berth_manager_free_unchecked(berth_manager *manager, uint64_t address)
 {
     BERTH_ASSERT_LOCKED(&manager->pool);
@@ -54,8 +62,7 @@ berth_status berth_manager_free_unchecked(berth_manager *manager, uint64_t addre
     if (keeper != NULL) {
         return keeper->keep(manager, address);
     }
-    if (manager->pool.separates_streams && !berth_block_is_foreign(block) &&
-        !berth_block_is_bare(block) && block->users != NULL) {
+    if (manager->pool.separates_streams && records_events(block)) {
         berth_reuse_note_free(&manager->pool, berth_span_stream_id(block), block->users);
     }
     return berth_manager_free_now(manager, address);
@@ -191,8 +198,8 @@ berth_status berth_free_slowly(berth_manager *manager, void *address, berth_stre
     }
     BERTH_TRY(berth_manager_enter(manager));
     berth_status status = free_any(manager, berth_address(address), stream);
+    berth_reuse_record_events(&manager->pool);
     if (status == BERTH_OK) {
-        berth_reuse_record_events(&manager->pool);
         berth_manager_end_slow_call(manager, 0);
     }
     return berth_manager_leave(manager, status);
