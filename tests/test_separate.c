@@ -426,6 +426,56 @@ TEST(a_dropped_buffer_is_gone_before_another_thread_can_take_its_room)
     rig_close(&r);
 }
 
+static void use_and_free_in_a_scope(const rig *r, berth_stream *user)
+{
+    const berth_field field = {.id = 2, .bytes = BYTES};
+    void *block = NULL;
+    assert_ok(
+        berth_scope_open(r->manager, 0, 1, &field, 1, SIZED(berth_scope_options, .stream = r->a)));
+    assert_ok(berth_field_take(r->manager, 0, field.id, BYTES, user, &block));
+    kernel_writes(r, user, block, BYTES, 1);
+    assert_ok(berth_scope_end_step(r->manager, 0));
+}
+
+static void use_and_free_in_a_graph(const rig *r, berth_stream *user)
+{
+    void *block = NULL;
+    assert_ok(berth_graph_memory_alloc(r->manager, 1, BERTH_MEMORY_DYNAMIC, BYTES,
+                                       WITH(.stream = r->a), &block));
+    assert_ok(berth_note_use(r->manager, block, user));
+    kernel_writes(r, user, block, BYTES, 1);
+    assert_ok(berth_graph_memory_release(r->manager, 1, BERTH_MEMORY_DYNAMIC));
+}
+
+static const void *vanished;
+
+static berth_status record_unless_vanished(void *context, void *fence, void *stream)
+{
+    assert_ptr_not_equal(stream, vanished);
+    return plain_fence_record(context, fence, stream);
+}
+
+TEST(a_stream_that_may_vanish_is_not_called_after_the_free_of_its_last_block)
+{
+    void (*const owners[])(const rig *, berth_stream *) = {use_and_free_in_a_scope,
+                                                           use_and_free_in_a_graph};
+    for (size_t i = 0; i < BERTH_COUNT(owners); i++) {
+        rig r = rig_on_sim(SIM(), MANAGER(.flags = SEPARATE));
+        char *later = alloc_on(&r, BYTES, r.a);
+        void *native = open_stray(&r);
+        berth_stream *user = NULL;
+        assert_ok(berth_stream_wrap(r.manager, native, BERTH_STREAM_MAY_VANISH, &user));
+        owners[i](&r, user);
+        vanished = native;
+        plain_fence_record = r.device->table.fence_record;
+        r.device->table.fence_record = record_unless_vanished;
+        assert_ok(berth_free_on(r.manager, later, r.b));
+        assert_ok(berth_trim(r.manager, 0));
+        assert_int_equal(stats_of(&r).held_bytes, 0);
+        close_with_stray(&r, native);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -444,6 +494,7 @@ int main(void)
         cmocka_unit_test(a_released_graphs_memory_comes_back_once_the_device_has_passed),
         cmocka_unit_test(a_shortage_and_a_trim_wait_for_a_released_graph),
         cmocka_unit_test(a_dropped_buffer_is_gone_before_another_thread_can_take_its_room),
+        cmocka_unit_test(a_stream_that_may_vanish_is_not_called_after_the_free_of_its_last_block),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
